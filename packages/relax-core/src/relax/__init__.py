@@ -1,0 +1,1 @@
+"""Relax: a deep-learning compiler for models whose shapes are symbols."""

@@ -1,0 +1,74 @@
+"""The exceptions that Relax raises. Each also derives from the built-in one that it resembles."""
+
+__all__ = [
+    "BoundsError",
+    "CompileError",
+    "DTypeError",
+    "DeviceError",
+    "ExecutionError",
+    "IRError",
+    "InputError",
+    "ModelError",
+    "OutOfMemoryError",
+    "PassError",
+    "PluginError",
+    "RelaxError",
+    "ShapeError",
+    "UnsupportedError",
+]
+
+
+class RelaxError(Exception):
+    """The base of every error that Relax raises on purpose."""
+
+
+class ModelError(RelaxError, ValueError):
+    """A model or saved file is missing, damaged or invalid."""
+
+
+class UnsupportedError(RelaxError, NotImplementedError):
+    """The input is valid, but uses something that Relax does not implement."""
+
+
+class IRError(RelaxError, ValueError):
+    """A program breaks a rule of the language, or an operator has an invalid attribute."""
+
+
+class ShapeError(RelaxError, ValueError):
+    """Sizes or ranks do not fit, at compile time or at run time."""
+
+
+class DTypeError(RelaxError, TypeError):
+    """Element types do not fit."""
+
+
+class InputError(RelaxError, TypeError):
+    """An argument of a call is missing, extra or of the wrong kind."""
+
+
+class PassError(RelaxError, ValueError):
+    """A pipeline cannot be planned, or a pass broke the program."""
+
+
+class PluginError(RelaxError, ImportError):
+    """A plugin is missing, or two plugins claim one name."""
+
+
+class CompileError(RelaxError, RuntimeError):
+    """A target cannot generate code for a program."""
+
+
+class ExecutionError(RelaxError, RuntimeError):
+    """A check failed while a program ran."""
+
+
+class BoundsError(ExecutionError, IndexError):
+    """An index taken from data lies outside its tensor."""
+
+
+class OutOfMemoryError(ExecutionError, MemoryError):
+    """An allocation cannot be met."""
+
+
+class DeviceError(RelaxError, RuntimeError):
+    """A device is absent or cannot run this code."""
