@@ -1,0 +1,326 @@
+"""How core finds operators, passes, frontends and targets: pluggy hooks in the entry-point group `relax`.
+
+Every entry module is imported on the first look-up, so a hook hands over *references*: a
+`"module:attribute"` string, imported when the thing is first used, or the object itself.
+"""
+
+import difflib
+import functools
+import pkgutil
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any
+
+import pluggy
+
+from relax.errors import PluginError
+
+__all__ = [
+    "API_VERSION",
+    "Frontend",
+    "PluginInfo",
+    "PluginWarning",
+    "converters",
+    "describe",
+    "frontends",
+    "get_codegen",
+    "get_frontend",
+    "get_target",
+    "hookimpl",
+    "registered",
+    "target_names",
+]
+
+API_VERSION = 1
+"""The version of the hooks. An entry module states the one it was written for as `RELAX_API_VERSION`."""
+
+hookimpl = pluggy.HookimplMarker("relax")
+_hookspec = pluggy.HookspecMarker("relax")
+
+_CORE = "core"
+_KINDS = ("operator", "pass", "frontend", "target", "codegen")
+_EXTRAS = {"target": ("cuda", "llvm"), "frontend": ("onnx", "torch")}
+
+
+class PluginWarning(UserWarning):
+    """A plugin is broken, and Relax carries on without it."""
+
+
+@dataclass(frozen=True)
+class Frontend:
+    """An importer. `accepts` must be cheap and import nothing; `loader` refers to the function that works."""
+
+    accepts: Callable[[object], bool]
+    loader: str | Callable[..., Any]
+
+    def load(self, source: object, **options: Any) -> Any:
+        """Import `source` as an IRModule."""
+        return _resolve(self.loader, "the frontend")(source, **options)
+
+
+@dataclass(frozen=True)
+class PluginInfo:
+    """One installed plugin: what it provides by kind, or in `error` why it is left out."""
+
+    name: str
+    distribution: str = ""
+    version: str = ""
+    provides: dict[str, list[str]] = field(default_factory=dict)
+    error: str | None = None
+
+    def __str__(self) -> str:
+        return f"plugin '{self.name}'" + (f" ({self.distribution})" if self.distribution else "")
+
+
+class _Hooks:
+    """What a plugin may implement."""
+
+    @_hookspec
+    def relax_operators(self) -> Any:
+        """Map operator names to references to their `@operator` functions."""
+
+    @_hookspec
+    def relax_passes(self) -> Any:
+        """Map pass names to references to passes, or to factories of passes."""
+
+    @_hookspec
+    def relax_frontends(self) -> Any:
+        """Map frontend names to `Frontend` records."""
+
+    @_hookspec
+    def relax_targets(self) -> Any:
+        """Map target names to references to backend classes."""
+
+    @_hookspec
+    def relax_codegens(self) -> Any:
+        """Map `Codegen` names to references to functions that turn a marked function into a callable."""
+
+    @_hookspec
+    def relax_converters(self, frontend: str) -> Any:
+        """Map foreign operator names to references to converters, for the frontend of this name."""
+
+    @_hookspec
+    def relax_pipeline(self, pipeline: Any, target: str) -> None:
+        """Edit the default pipeline, a `relax.transform.PipelineBuilder`, of the target of this name."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A clause that proposes the known name nearest to a misspelt one, or nothing."""
+    folded = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.lower(), folded, n=1)
+    return f"; did you mean '{folded[close[0]]}'?" if close else ""
+
+
+def _resolve(reference: object, what: str) -> Any:
+    if not isinstance(reference, str):
+        return reference
+    try:
+        return pkgutil.resolve_name(reference)
+    except Exception as error:
+        raise PluginError(f"{what} cannot be loaded from '{reference}': {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _plural(kind: str) -> str:
+    return kind + ("es" if kind.endswith("s") else "s")
+
+
+class Table(Mapping[str, Any]):
+    """The things of one kind by name, each imported when it is first asked for."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._claims: dict[str, list[tuple[PluginInfo, object]]] = {}
+
+    def claim(self, owner: PluginInfo, references: Mapping[str, object]) -> None:
+        for name, reference in references.items():
+            self._claims.setdefault(name, []).append((owner, reference))
+
+    def owner(self, name: str) -> PluginInfo:
+        """The one plugin that provides `name`. A contested name fails here, so other names keep working."""
+        owners = [owner for owner, _ in self._claims[name]]
+        if len(owners) > 1:
+            claimants = " and ".join(map(str, owners))
+            raise PluginError(f"{self._kind} '{name}' is provided by both {claimants}; uninstall one")
+        return owners[0]
+
+    def __getitem__(self, name: str) -> Any:
+        return _resolve(self._claims[name][0][1], f"{self._kind} '{name}' of {self.owner(name)}")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._claims
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._claims))
+
+    def __len__(self) -> int:
+        return len(self._claims)
+
+
+class _Plugins:
+    """A set of loaded plugins, in a fixed order: core, then by name."""
+
+    def __init__(self, sources: Iterable[tuple[PluginInfo, Callable[[], object]]]) -> None:
+        self.sources = list(sources)
+        self.infos: list[PluginInfo] = []
+        self.tables = {kind: Table(kind) for kind in _KINDS}
+        self.working: list[tuple[PluginInfo, pluggy.HookRelay]] = []
+        for info, load in self.sources:
+            try:
+                self._add(info, load())
+            except Exception as error:
+                if info.name == _CORE:
+                    raise
+                self.infos.append(PluginInfo(info.name, info.distribution, info.version, {}, _reason(error)))
+                warnings.warn(f"{info} is left out: {_reason(error)}", PluginWarning, stacklevel=2)
+
+    def _add(self, info: PluginInfo, plugin: object) -> None:
+        version = getattr(plugin, "RELAX_API_VERSION", 1)
+        if version != API_VERSION:
+            raise PluginError(f"it is written for plugin API version {version!r}, but this is {API_VERSION}")
+        # A manager for each plugin tells whose result is whose, and keeps a failing hook from hiding others.
+        manager = pluggy.PluginManager("relax")
+        manager.add_hookspecs(_Hooks)
+        manager.register(plugin, info.name)
+        manager.check_pending()
+        offers = {kind: _merge(getattr(manager.hook, f"relax_{_plural(kind)}")()) for kind in _KINDS}
+        provides = {_plural(kind): sorted(offer) for kind, offer in offers.items() if offer}
+        info = PluginInfo(info.name, info.distribution, info.version, provides)
+        for kind, offer in offers.items():
+            self.tables[kind].claim(info, offer)
+        self.infos.append(info)
+        self.working.append((info, manager.hook))
+
+
+def _merge(results: list[Any]) -> dict[str, object]:
+    for result in results:
+        if not isinstance(result, Mapping):
+            raise PluginError(f"a hook must return a mapping from names, not a {type(result).__name__}")
+    return {name: reference for result in results for name, reference in result.items()}
+
+
+def _installed() -> Iterator[tuple[PluginInfo, Callable[[], object]]]:
+    try:
+        version = metadata.version("relax-core")
+    except metadata.PackageNotFoundError:
+        version = ""
+    yield PluginInfo(_CORE, "relax-core", version), functools.partial(pkgutil.resolve_name, "relax.builtin")
+    for entry in sorted(metadata.entry_points(group="relax"), key=lambda entry: (entry.name, entry.value)):
+        origin = (entry.dist.name, entry.dist.version) if entry.dist else ("", "")
+        yield PluginInfo(entry.name, *origin), entry.load
+
+
+_lock = threading.RLock()
+_loaded: _Plugins | None = None
+_loading = False
+
+
+def _plugins() -> _Plugins:
+    global _loaded, _loading
+    with _lock:
+        if _loaded is None:
+            if _loading:
+                # An entry module is defining its passes or operators as it is imported.
+                return _Plugins([])
+            _loading = True
+            try:
+                _loaded = _Plugins(_installed())
+            finally:
+                _loading = False
+        return _loaded
+
+
+@contextmanager
+def registered(plugin: object, name: str) -> Iterator[None]:
+    """Treat `plugin`, a module or object with hooks, as installed within the block, in every thread."""
+    global _loaded
+    before = _plugins()
+    working = [source for source, info in zip(before.sources, before.infos) if info.error is None]
+    _loaded = _Plugins([*working, (PluginInfo(name), lambda: plugin)])
+    try:
+        yield
+    finally:
+        _loaded = before
+
+
+def describe() -> list[PluginInfo]:
+    """Every plugin found, the broken ones too."""
+    return list(_plugins().infos)
+
+
+def operators() -> Table:
+    """The operators that plugins declare."""
+    return _plugins().tables["operator"]
+
+
+def passes() -> Table:
+    """The passes that plugins declare."""
+    return _plugins().tables["pass"]
+
+
+def frontends() -> Mapping[str, Frontend]:
+    """The installed importers."""
+    return _plugins().tables["frontend"]
+
+
+def target_names() -> list[str]:
+    """The names of the installed targets."""
+    return list(_plugins().tables["target"])
+
+
+def _get(kind: str, name: str) -> Any:
+    table = _plugins().tables[kind]
+    if name in table:
+        return table[name]
+    if name in _EXTRAS.get(kind, ()):
+        problem = f"{kind} '{name}' is not installed; install the '{name}' extra."
+    else:
+        hint = suggestion(name, [*table, *_EXTRAS.get(kind, ())]) or "."
+        problem = f"no plugin provides the {kind} '{name}'{hint}"
+    broken = "".join(f". The {info} is broken: {info.error}" for info in describe() if info.error)
+    raise PluginError(f"{problem} Installed: {', '.join(table) or 'none'}{broken}")
+
+
+def get_target(name: str) -> Any:
+    """The backend class of a target."""
+    return _get("target", name)
+
+
+def get_frontend(name: str) -> Frontend:
+    """The importer of this name."""
+    frontend: Frontend = _get("frontend", name)
+    return frontend
+
+
+def get_codegen(name: str) -> Any:
+    """The compiler of the functions whose `Codegen` attribute is `name`."""
+    return _get("codegen", name)
+
+
+def converters(frontend: str) -> Mapping[str, Any]:
+    """The converters that plugins add to a frontend, by the foreign operator's name."""
+    table = Table(f"{frontend} converter")
+    for info, hooks in _plugins().working:
+        try:
+            table.claim(info, _merge(hooks.relax_converters(frontend=frontend)))
+        except Exception as error:
+            message = f"the {frontend} converters of {info} are left out: {_reason(error)}"
+            warnings.warn(message, PluginWarning, stacklevel=2)
+    return table
+
+
+def edit_pipeline(pipeline: object, target: str) -> None:
+    """Let every plugin edit a target's default pipeline."""
+    for info, hooks in _plugins().working:
+        try:
+            hooks.relax_pipeline(pipeline=pipeline, target=target)
+        except Exception as error:
+            # Half an edit could change what the program computes, so this is no mere warning.
+            raise PluginError(f"{info} failed to edit the pipeline: {_reason(error)}") from error

@@ -1,0 +1,63 @@
+"""Passes and pipelines. Every registered pass is an attribute too: `relax.transform.FoldConstant()`."""
+
+from relax import plugins as _plugins
+from relax.transform import registry as _registry
+from relax.transform.context import PassContext, PassInstrument
+from relax.transform.decorators import dataflowblock_pass, function_pass, module_pass
+from relax.transform.info import PassInfo
+from relax.transform.instruments import (
+    DumpIR,
+    PassTimingInstrument,
+    PrintAfterAll,
+    PrintBeforeAll,
+    PrintIR,
+    pass_instrument,
+)
+from relax.transform.passes import DataflowBlockPass, FunctionPass, ModulePass, Pass
+from relax.transform.pipeline import PipelineBuilder, default_pipeline
+from relax.transform.plan import Plan
+from relax.transform.registry import PassFactory, get_pass, list_passes, register_pass
+from relax.transform.sequential import FixedPoint, Sequential
+
+__all__ = [
+    "DataflowBlockPass",
+    "DumpIR",
+    "FixedPoint",
+    "FunctionPass",
+    "ModulePass",
+    "Pass",
+    "PassContext",
+    "PassFactory",
+    "PassInfo",
+    "PassInstrument",
+    "PassTimingInstrument",
+    "PipelineBuilder",
+    "Plan",
+    "PrintAfterAll",
+    "PrintBeforeAll",
+    "PrintIR",
+    "Sequential",
+    "dataflowblock_pass",
+    "default_pipeline",
+    "function_pass",
+    "get_pass",
+    "list_passes",
+    "module_pass",
+    "pass_instrument",
+    "register_pass",
+]
+
+
+def __getattr__(name: str) -> PassFactory:
+    if name.startswith("_"):
+        raise AttributeError(f"module 'relax.transform' has no attribute '{name}'")
+    if _registry.is_known(name):
+        return _registry.get_factory(name)
+    hint = _plugins.suggestion(name, __dir__())
+    if not any(plugin.distribution == "relax-patterns" for plugin in _plugins.describe()):
+        hint = f"{hint or '.'} The graph optimisations come with the 'patterns' extra"
+    raise AttributeError(f"relax.transform has no pass '{name}'{hint}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *list_passes()})
