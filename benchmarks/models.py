@@ -53,9 +53,10 @@ MODELS = {
         published=("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     ),
     # Activations are rounded to 8 bits at run time, so a difference in the last place of a float can
-    # move one by a whole step, and later layers spread that.
+    # move one by a whole step, and later layers spread that. ONNX Runtime differs from itself by 0.03
+    # to 0.13 between optimisation levels, so this bound catches only gross faults.
     "minilm-int8": Model(
-        ENCODER, _HIDDEN, published=("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), tolerance=0.1
+        ENCODER, _HIDDEN, published=("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), tolerance=0.15
     ),
     "bert": Model(*_BERT),
     "bert-torchscript": Model(*_BERT, exporter="torchscript"),

@@ -82,7 +82,7 @@ def race(job: Job, engines: list[str], *, rounds: int, seconds: float, tolerance
 
     for result in results.values():
         if result.error > tolerance:
-            result.failure = f"outputs are off by {result.error:.1e}, where {tolerance:.0e} is allowed"
+            result.failure = f"outputs are off by {result.error:.1e}, where {tolerance:g} is allowed"
     return results
 
 

@@ -1,0 +1,19 @@
+# Every target builds the environment that it needs under .nox/. ARGS goes to the tool that it runs.
+PYTHON ?= python3
+ARGS ?=
+NOX := .nox/launcher/bin/nox
+
+.PHONY: test demo bench models clean
+
+test: $(NOX)
+	$(NOX) --session check -- $(ARGS)
+
+demo bench models: $(NOX)
+	$(NOX) --session $@ -- $(ARGS)
+
+clean:
+	rm -rf .nox
+
+$(NOX):
+	$(PYTHON) -m venv .nox/launcher
+	.nox/launcher/bin/python -m pip install --quiet "nox>=2025.2"

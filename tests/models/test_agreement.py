@@ -1,0 +1,26 @@
+"""Real models, each compiled once, against ONNX Runtime on the same file."""
+
+import itertools
+
+import pytest
+
+from benchmarks.engines import Job, load_onnxruntime, load_relax
+from benchmarks.models import IMAGE, MODELS, make_inputs, model_path, relative_error
+
+pytestmark = pytest.mark.slow
+
+BATCHES = (1, 3)
+LENGTHS = (1, 7, 128, 301)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_one_compilation_agrees_at_every_shape(name):
+    # To ONNX Runtime, 0 threads means its default.
+    job = Job(name, model_path(name), inputs={}, threads=0)
+    ours, reference = load_relax(job), load_onnxruntime(job)
+    lengths = (0,) if MODELS[name].inputs == IMAGE else LENGTHS
+    errors = {}
+    for batch, length in itertools.product(BATCHES, lengths):
+        inputs = make_inputs(name, batch, length, padded=True, seed=batch * length)
+        errors[f"{batch}x{length}"] = relative_error(ours(inputs), reference(inputs))
+    assert {shape: error for shape, error in errors.items() if error > MODELS[name].tolerance} == {}
