@@ -1,0 +1,289 @@
+"""Division, remainder, minimum, maximum and broadcasting, simplified as they are built.
+
+Division rounds down, as in Python. A symbolic divisor that is 0 at run time gives an unspecified
+value, never a trap: it only arises in the indices of an empty tensor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from relax.errors import ShapeError
+from relax.sym.expr import (
+    Apply,
+    Atom,
+    Dim,
+    Monomial,
+    Opaque,
+    Terms,
+    Var,
+    atoms_of,
+    bounds,
+    from_terms,
+    product,
+    same,
+    sort_key,
+    split_linear,
+    terms_of,
+    total,
+)
+from relax.sym.prove import nonnegative, within
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    remaining = list(monomial)
+    for factor in factors:
+        position = next((i for i, atom in enumerate(remaining) if atom is factor), None)
+        if position is None:
+            return None
+        del remaining[position]
+    return tuple(remaining)
+
+
+def _long_division(numerator: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """`(q, r)` with `numerator == q * divisor + r`, where q takes all the terms that divide exactly."""
+    lead, factor = next(iter(terms_of(divisor).items()))
+    quotient: Dim = 0
+    while True:
+        step: Terms = {}
+        for monomial, coefficient in terms_of(numerator).items():
+            others = _without(monomial, lead)
+            if others is not None and (coefficient % factor == 0 or not monomial):
+                step[others] = coefficient // factor
+        part = from_terms(step)
+        if same(part, 0):
+            return quotient, numerator
+        quotient, numerator = quotient + part, numerator - part * divisor
+
+
+def exact_quotient(numerator: Dim, divisor: Dim) -> Dim | None:
+    """The polynomial q with `numerator == q * divisor`, if there is one."""
+    if same(divisor, 0):
+        return None
+    quotient, rest = _long_division(numerator, divisor)
+    return quotient if same(rest, 0) else None
+
+
+def _common_factor(numerator: Dim, divisor: Dim) -> tuple[Dim, Dim, Dim, Dim] | None:
+    """`(g, a, b, d)` with `numerator == g * a + b`, `divisor == g * d` and `0 <= b < g`."""
+    content = math.gcd(*terms_of(divisor).values())
+    shared = {math.gcd(content, c) for monomial, c in terms_of(numerator).items() if monomial}
+    candidates: list[Dim] = sorted(shared - {1}, reverse=True)  # type: ignore[assignment]
+    if not isinstance(divisor, int) and content > 1:
+        candidates.append(_long_division(divisor, content)[0])
+    for factor in candidates:
+        high, low = _long_division(numerator, factor)
+        if not same(factor, divisor) and not same(high, 0) and within(low, factor):
+            return factor, high, low, _long_division(divisor, factor)[0]
+    return None
+
+
+def _reduced(numerator: Dim, divisor: Dim) -> tuple[Dim, Dim, bool]:
+    """A quotient and a rest, and whether the rest is known to be the remainder."""
+    quotient, rest = _long_division(numerator, divisor)
+    if same(rest, 0) or within(rest, divisor):
+        return quotient, rest, True
+    if within(rest + divisor, divisor):
+        return quotient - 1, rest + divisor, True
+    if len(terms_of(divisor)) > 1 and len(terms_of(rest)) >= len(terms_of(numerator)):
+        return 0, numerator, within(numerator, divisor)
+    return quotient, rest, False
+
+
+def floordiv(numerator: Dim, divisor: Dim) -> Dim:
+    if isinstance(divisor, int):
+        if divisor == 0:
+            raise ShapeError(f"{numerator} is divided by zero")
+        if isinstance(numerator, int):
+            return numerator // divisor
+        if divisor < 0:
+            return floordiv(-numerator, -divisor)
+    elif divisor.low < 0:
+        return Apply.make("floordiv", (numerator, divisor), -math.inf, math.inf)
+    quotient, rest, final = _reduced(numerator, divisor)
+    if final:
+        return quotient
+    if factored := _common_factor(rest, divisor):
+        return quotient + floordiv(factored[1], factored[3])
+    offset = terms_of(rest).get((), 0)
+    inner = rest - offset
+    if isinstance(inner, Apply) and inner.op == "floordiv" and bounds(inner.args[1])[0] >= 0:
+        return quotient + floordiv(inner.args[0] + offset * inner.args[1], inner.args[1] * divisor)
+    if isinstance(rest, Apply) and rest.op == "floormod" and bounds(rest.args[1])[0] >= 0:
+        period = exact_quotient(rest.args[1], divisor)
+        if period is not None:
+            return quotient + floormod(floordiv(rest.args[0], divisor), period)
+    low, high = bounds(rest)
+    if isinstance(divisor, int):
+        low, high = (x if math.isinf(x) else x // divisor for x in (low, high))
+    else:
+        low, high = min(low, 0), max(high, 0)
+    if low < 0 and nonnegative(rest):
+        low = 0
+    return quotient + Apply.make("floordiv", (rest, divisor), low, high)
+
+
+def floormod(numerator: Dim, divisor: Dim) -> Dim:
+    if isinstance(divisor, int):
+        if divisor == 0:
+            raise ShapeError(f"{numerator} is divided by zero")
+        if isinstance(numerator, int):
+            return numerator % divisor
+        if divisor < 0:
+            return -floormod(-numerator, -divisor)
+    elif divisor.low < 0:
+        return Apply.make("floormod", (numerator, divisor), -math.inf, math.inf)
+    _, rest, final = _reduced(numerator, divisor)
+    if final:
+        return rest
+    if factored := _common_factor(rest, divisor):
+        factor, high, low, period = factored
+        return factor * floormod(high, period) + low
+    if (
+        isinstance(rest, Apply)
+        and rest.op == "floormod"
+        and exact_quotient(rest.args[1], divisor) is not None
+    ):
+        return floormod(rest.args[0], divisor)
+    return Apply.make("floormod", (rest, divisor), 0, max(bounds(divisor)[1] - 1, 0))
+
+
+def ceildiv(numerator: Dim, divisor: Dim) -> Dim:
+    """Division that rounds up, for a positive divisor."""
+    return floordiv(numerator + divisor - 1, divisor)
+
+
+def _operands(op: str, dims: Sequence[Dim]) -> list[Dim]:
+    flat = [arg for dim in dims for arg in (dim.args if isinstance(dim, Apply) and dim.op == op else (dim,))]
+    return sorted(set(flat), key=sort_key)
+
+
+def _extreme(op: str, pick: Callable[[Any], Any], sign: int, dims: Sequence[Dim]) -> Dim:
+    if all(isinstance(dim, int) for dim in dims):
+        return pick(dims)  # type: ignore[no-any-return]
+    kept: list[Dim] = []
+    for dim in _operands(op, dims):
+        if not any(nonnegative((other - dim) * sign) for other in kept):
+            kept = [other for other in kept if not nonnegative((dim - other) * sign)] + [dim]
+    if len(kept) == 1:
+        return kept[0]
+    lows, highs = zip(*map(bounds, kept))
+    return Apply.make(op, tuple(kept), pick(lows), pick(highs))
+
+
+def minimum(*dims: Dim) -> Dim:
+    return _extreme("min", min, -1, dims)
+
+
+def maximum(*dims: Dim) -> Dim:
+    return _extreme("max", max, 1, dims)
+
+
+def broadcast(*dims: Dim) -> Dim:
+    """The largest of `dims` that is not 1, or else 1: their common size, if they broadcast at all."""
+    kept = [dim for dim in _operands("broadcast", dims) if not same(dim, 1)]
+    if all(isinstance(dim, int) for dim in kept):
+        return max(kept, default=1)  # type: ignore[type-var]
+    if len(kept) == 1:
+        return kept[0]
+    lows, highs = zip(*map(bounds, kept))
+    return Apply.make("broadcast", tuple(kept), min(lows), max(highs))
+
+
+BUILDERS: dict[str, Callable[..., Dim]] = {
+    "floordiv": floordiv,
+    "floormod": floormod,
+    "min": minimum,
+    "max": maximum,
+    "broadcast": broadcast,
+}
+
+
+def rebuild(atom: Apply, args: Sequence[Dim]) -> Dim:
+    """`atom` with other arguments."""
+    if atom.op in ("floordiv", "floormod") and same(args[1], 0):
+        return 0
+    return BUILDERS[atom.op](*args)
+
+
+def map_atoms(dim: Dim, function: Callable[[Atom], Dim]) -> Dim:
+    """The polynomial with each of its atoms replaced."""
+    if isinstance(dim, Atom):
+        return function(dim)
+    images = {atom: function(atom) for atom in atoms_of(dim)}
+    if all(image is atom for atom, image in images.items()):
+        return dim
+    parts = [product([images[atom] for atom in monomial]) * c for monomial, c in terms_of(dim).items()]
+    return recombine(total(parts))
+
+
+def substitute(dim: Dim, mapping: Mapping[Any, Any]) -> Dim:
+    """`dim` with the variables in `mapping` replaced, all at once."""
+
+    def visit(atom: Atom) -> Dim:
+        if isinstance(atom, Var):
+            return mapping.get(atom, atom)  # type: ignore[no-any-return]
+        if not any(var in mapping for var in atom.vars):
+            return atom
+        if isinstance(atom, Opaque):
+            return atom.substitute(mapping)
+        assert isinstance(atom, Apply)
+        return rebuild(atom, [substitute(arg, mapping) for arg in atom.args])
+
+    if isinstance(dim, int) or not any(var in mapping for var in dim.vars):
+        return dim
+    return map_atoms(dim, visit)
+
+
+def recombine(dim: Dim) -> Dim:
+    """Join `x // d * d + x % d` into `x`, which makes an index flat again after it was split."""
+    while True:
+        for atom in atoms_of(dim):
+            if isinstance(atom, Apply) and atom.op == "floormod" and (joined := _join(dim, atom)) is not None:
+                dim = joined
+                break
+        else:
+            return dim
+
+
+def _join(dim: Dim, remainder: Apply) -> Dim | None:
+    parts = split_linear(dim, remainder)
+    if parts is None:
+        return None
+    slope, rest = parts
+    numerator, divisor = remainder.args
+    if not any(isinstance(atom, Apply) and atom.op == "floordiv" for atom in atoms_of(rest)):
+        return None
+    joined = rest + slope * (numerator - floordiv(numerator, divisor) * divisor)
+    return joined if _divisions(joined) < _divisions(dim) - 1 else None
+
+
+def _divisions(dim: Dim) -> int:
+    return sum(
+        1 + sum(map(_divisions, atom.args))
+        for atom in atoms_of(dim)
+        if isinstance(atom, Apply) and atom.op in ("floordiv", "floormod")
+    )
+
+
+def ravel(indices: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    """The position of an element in row-major order."""
+    flat: Dim = 0
+    for index, size in zip(indices, shape):
+        flat = recombine(flat * size + index)
+    return flat
+
+
+def unravel(flat: Dim, shape: Sequence[Dim]) -> tuple[Dim, ...]:
+    """The indices of the element at a row-major position."""
+    if any(same(size, 0) for size in shape):
+        return (0,) * len(shape)
+    first = next((axis for axis, size in enumerate(shape) if not same(size, 1)), len(shape))
+    indices: list[Dim] = [0] * len(shape)
+    for axis in range(len(shape) - 1, first, -1):
+        indices[axis], flat = floormod(flat, shape[axis]), floordiv(flat, shape[axis])
+    if first < len(shape):
+        indices[first] = flat
+    return tuple(indices)

@@ -1,0 +1,21 @@
+"""A table that keeps one live object for each key, so that equality is identity."""
+
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class InternTable:
+    def __init__(self) -> None:
+        self._live: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._lock = threading.RLock()
+        self.get = self._live.get
+
+    def add(self, key: Hashable, candidate: T) -> T:
+        """Enter `candidate`, unless another thread was first: then its object is returned."""
+        with self._lock:
+            winner: T = self._live.setdefault(key, candidate)
+        return winner

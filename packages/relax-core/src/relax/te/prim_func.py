@@ -1,0 +1,141 @@
+"""A kernel as a function: tensor expressions with their inputs, outputs and symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from relax import sym, tir
+from relax.errors import DTypeError, IRError, ShapeError
+from relax.sym import Dim
+from relax.te.guards import Guard, require
+from relax.te.tensor import Computed, Loops, Tensor, Written, compute, stages, symbols_of
+
+
+@dataclass(frozen=True, eq=False)
+class PrimFunc:
+    """A pure function from `inputs` to `outputs`.
+
+    A symbol that is a whole dimension of an input or output takes its value from there. The others
+    are `scalars`, which `call_tir` passes as `tir_vars`.
+    """
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    scalars: tuple[sym.Var, ...] = ()
+    guards: tuple[Guard, ...] = ()
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        guards: Sequence[Guard] = (),
+        attrs: Mapping[str, Any] | None = None,
+    ) -> PrimFunc:
+        """The function that computes `outputs`, with its scalars worked out."""
+        results: list[Tensor] = []
+        for tensor in outputs:  # each output needs memory of its own
+            shared = tensor in results or tensor in inputs
+            results.append(compute(tensor.shape, tensor, "copy") if shared else tensor)
+        used = set().union(*(guard.cond.vars for guard in guards), *map(symbols_of, inputs))
+        for tensor in stages(results):
+            if type(tensor) is Tensor and tensor not in inputs:
+                raise IRError(f"the kernel reads {tensor.name}, which is not among its inputs")
+            used |= symbols_of(tensor)
+        used -= {dim for tensor in (*inputs, *results) for dim in tensor.shape if isinstance(dim, sym.Var)}
+        scalars = tuple(sorted(used, key=lambda var: var.key))
+        return PrimFunc(
+            tuple(inputs), tuple(results), scalars, tuple(dict.fromkeys(guards)), dict(attrs or {})
+        )
+
+    @cached_property
+    def symbols(self) -> tuple[sym.Var, ...]:
+        """All symbols, in a fixed order."""
+        dims = [dim for tensor in (*self.inputs, *self.outputs) for dim in tensor.shape]
+        return tuple(dict.fromkeys([*(dim for dim in dims if isinstance(dim, sym.Var)), *self.scalars]))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for functions that differ only in names."""
+        from relax.te.fingerprint import fingerprint
+
+        return fingerprint(self)
+
+    def with_attr(self, key: str, value: Any) -> PrimFunc:
+        return replace(self, attrs={**self.attrs, key: value})
+
+    def bind(self, shapes: Sequence[Sequence[Dim]], scalars: Sequence[Dim] = ()) -> dict[sym.Var, Dim]:
+        """The value of each symbol, for a call whose inputs and outputs have `shapes`."""
+        tensors = (*self.inputs, *self.outputs)
+        if len(shapes) != len(tensors):
+            raise IRError(
+                f"the kernel takes {len(self.inputs)} inputs and {len(self.outputs)} outputs, but is given {len(shapes)} tensors in all"
+            )
+        if len(scalars) != len(self.scalars):
+            raise IRError(f"the kernel needs tir_vars for {self.scalars}, but is given {len(scalars)}")
+        values: dict[sym.Var, Dim] = dict(zip(self.scalars, scalars))
+        for tensor, shape in zip(tensors, shapes):
+            for declared, given in zip(tensor.shape, shape):
+                if isinstance(declared, sym.Var):
+                    values.setdefault(declared, given)
+        for tensor, shape in zip(tensors, shapes):
+            expected = tuple(sym.substitute(dim, values) for dim in tensor.shape)
+            if expected != tuple(shape):
+                message = f"the kernel's {tensor.name} has the shape {expected}, but is given {tuple(shape)}"
+                if len(expected) != len(shape):
+                    raise ShapeError(message)
+                require(sym.all_of(map(sym.equal, expected, shape)), message)
+        for var, value in values.items():
+            if not var.signed and not sym.nonnegative(value):
+                require(value >= 0, f"the kernel's size {var} is given the negative value {value}")
+        for guard in self.guards:
+            require(sym.substitute_cond(guard.cond, values), guard.message)
+        return values
+
+    def apply(
+        self, inputs: Sequence[Tensor], out_shapes: Sequence[Sequence[Dim]], scalars: Sequence[Dim] = ()
+    ) -> tuple[Tensor, ...]:
+        """The outputs as tensor expressions of `inputs`."""
+        values = self.bind([*(tensor.shape for tensor in inputs), *out_shapes], scalars)
+        for declared, given in zip(self.inputs, inputs):
+            if declared.dtype != given.dtype:
+                raise DTypeError(
+                    f"the kernel's {declared.name} is {declared.dtype}, but is given {given.dtype}"
+                )
+        return rebuild(self.outputs, dict(zip(self.inputs, inputs)), values)
+
+
+def rebuild(
+    outputs: Sequence[Tensor], tensors: Mapping[Tensor, Tensor], values: Mapping[sym.Var, Dim]
+) -> tuple[Tensor, ...]:
+    """A copy of `outputs`, with some of the tensors and symbols that they use replaced."""
+    images: dict[Any, Any] = dict(tensors)
+    for tensor in stages(outputs):
+        if tensor in images:
+            continue
+        rewriter = tir.Rewriter(values, images)
+        if isinstance(tensor, Computed):
+            axes = tuple(map(rewriter.bind, tensor.axes))
+            images[tensor] = Computed(axes, rewriter(tensor.body), tensor.name, tensor.inline)
+        elif isinstance(tensor, Written):
+            loops = Loops()
+            loops.outputs = tuple(
+                Written(tuple(map(rewriter.dim, old.shape)), old.dtype, old.name, loops)
+                for old in tensor.loops.outputs
+            )
+            images.update(zip(tensor.loops.outputs, loops.outputs))
+            loops.body = rewriter.body(tensor.loops.body)
+        else:
+            images[tensor] = tensor
+    return tuple(images[tensor] for tensor in outputs)
+
+
+def create_prim_func(tensors: Sequence[Tensor | sym.Var]) -> PrimFunc:
+    """A function of the placeholders among `tensors`, that computes the others. Symbols become scalars."""
+    given = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+    func = PrimFunc.of([t for t in given if type(t) is Tensor], [t for t in given if type(t) is not Tensor])
+    listed = [var for var in tensors if isinstance(var, sym.Var)]
+    return replace(func, scalars=tuple(dict.fromkeys([*listed, *func.scalars])))

@@ -1,0 +1,63 @@
+"""Reductions inside `compute`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from relax import sym, tir
+from relax.errors import IRError
+
+Axes = sym.SymInt | Sequence[sym.SymInt]
+
+
+def reduce_axis(dom: Any, name: str = "k") -> Any:
+    """An index for a reduction to run over: `dom` is a size, or a pair (start, stop)."""
+    start, stop = dom if isinstance(dom, tuple | list) else (0, dom)
+    return sym.Var(name, extent=tir.as_index(stop) - tir.as_index(start)) + tir.as_index(start)
+
+
+def _index_of(axis: Any) -> sym.Var:
+    """The newest index in `axis`, which is the one that `reduce_axis` added its start to."""
+    indices = [var for var in sym.free_vars(axis) if isinstance(var, sym.Var) and var.extent is not None]
+    if not indices:
+        raise IRError(f"a reduction runs over the result of reduce_axis, not over {axis!r}")
+    return indices[0] if len(indices) == 1 else sorted(indices, key=lambda var: var.key)[-1]
+
+
+def _reduce(op: str, source: tir.Operand, axis: Axes, where: tir.Operand | None) -> tir.Expr:
+    value = tir.as_expr(source)
+    if where is not None:
+        value = tir.if_then_else(where, value, tir.identity(op, value.dtype))
+    axes = [_index_of(one) for one in (axis if isinstance(axis, Sequence) else [axis])]
+    value = tir.substitute(value, {var: 0 for var in axes if sym.same(var.extent, 1)})
+    kept = tuple(var for var in axes if not sym.same(var.extent, 1))
+    if not kept:
+        return value
+    if op in ("sum", "prod"):
+        return tir.Reduce.make(op, (tir.widen(value),), kept).astype(value.dtype)
+    return tir.Reduce.make(op, (value,), kept)
+
+
+def sum(source: tir.Operand, axis: Axes, where: tir.Operand | None = None) -> tir.Expr:
+    """The sum over `axis`. 16-bit floats are added up in float32."""
+    return _reduce("sum", source, axis, where)
+
+
+def prod(source: tir.Operand, axis: Axes, where: tir.Operand | None = None) -> tir.Expr:
+    return _reduce("prod", source, axis, where)
+
+
+def max(source: Any, *others: Any, axis: Axes | None = None, where: tir.Operand | None = None) -> Any:
+    """The greatest value over `axis`, or the greatest of several values."""
+    return tir.max(source, *others) if axis is None else _reduce("max", source, axis, where)
+
+
+def min(source: Any, *others: Any, axis: Axes | None = None, where: tir.Operand | None = None) -> Any:
+    """The least value over `axis`, or the least of several values."""
+    return tir.min(source, *others) if axis is None else _reduce("min", source, axis, where)
+
+
+def softmax_dot(logit: tir.Expr, value: tir.Expr, axis: sym.Var, nan_to_zero: bool = False) -> tir.Expr:
+    """The sum over `axis` of `value`, weighted by the softmax of `logit`."""
+    return tir.Reduce.make("softmax_dot_or_zero" if nan_to_zero else "softmax_dot", (logit, value), (axis,))
