@@ -70,7 +70,7 @@ def _common_factor(numerator: Dim, divisor: Dim) -> tuple[Dim, Dim, Dim, Dim] | 
     """`(g, a, b, d)` with `numerator == g * a + b`, `divisor == g * d` and `0 <= b < g`."""
     content = math.gcd(*terms_of(divisor).values())
     shared = {math.gcd(content, c) for monomial, c in terms_of(numerator).items() if monomial}
-    candidates: list[Dim] = sorted(shared - {1}, reverse=True)  # type: ignore[assignment]
+    candidates: list[Dim] = sorted(shared - {1}, reverse=True)
     if not isinstance(divisor, int) and content > 1:
         candidates.append(_long_division(divisor, content)[0])
     for factor in candidates:
@@ -185,7 +185,7 @@ def broadcast(*dims: Dim) -> Dim:
     """The largest of `dims` that is not 1, or else 1: their common size, if they broadcast at all."""
     kept = [dim for dim in _operands("broadcast", dims) if not same(dim, 1)]
     if all(isinstance(dim, int) for dim in kept):
-        return max(kept, default=1)  # type: ignore[type-var]
+        return max(kept, default=1)
     if len(kept) == 1:
         return kept[0]
     lows, highs = zip(*map(bounds, kept))

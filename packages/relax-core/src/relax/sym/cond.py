@@ -12,8 +12,6 @@ from relax.sym import arith
 from relax.sym.expr import Dim, SymInt, as_dim, same
 from relax.sym.prove import nonnegative
 
-Truth: TypeAlias = "bool | Cond"
-
 
 class Cond:
     """A comparison of two integers (<, <=, ==, !=), or two conditions joined by "and" or "or".
@@ -68,6 +66,9 @@ class Cond:
         from relax.sym.text import to_source
 
         return to_source(self)
+
+
+Truth: TypeAlias = bool | Cond
 
 
 def equal(a: Dim, b: Dim) -> Truth:

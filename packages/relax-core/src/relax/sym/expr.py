@@ -19,7 +19,6 @@ from relax.sym.interning import InternTable
 if TYPE_CHECKING:
     from relax.sym.cond import Cond
 
-Dim: TypeAlias = "int | SymInt"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 
@@ -146,6 +145,9 @@ class SymInt:
 
     def __repr__(self) -> str:
         return _text.to_source(self)
+
+
+Dim: TypeAlias = int | SymInt
 
 
 class Atom(SymInt):

@@ -71,9 +71,7 @@ class PrimFunc:
         """The value of each symbol, for a call whose inputs and outputs have `shapes`."""
         tensors = (*self.inputs, *self.outputs)
         if len(shapes) != len(tensors):
-            raise IRError(
-                f"the kernel takes {len(self.inputs)} inputs and {len(self.outputs)} outputs, but is given {len(shapes)} tensors in all"
-            )
+            raise IRError(f"the kernel has {len(tensors)} inputs and outputs, but is given {len(shapes)}")
         if len(scalars) != len(self.scalars):
             raise IRError(f"the kernel needs tir_vars for {self.scalars}, but is given {len(scalars)}")
         values: dict[sym.Var, Dim] = dict(zip(self.scalars, scalars))

@@ -14,8 +14,6 @@ from relax.sym import Dim
 from relax.sym.expr import next_serial
 from relax.sym.interning import InternTable
 
-Operand: TypeAlias = "Expr | sym.SymInt | sym.Cond | int | float | bool"
-
 _INTERNED = InternTable()
 _NOTHING: frozenset[Any] = frozenset()
 
@@ -57,7 +55,7 @@ class Buffer:
 
 def _operator(op: str, reflected: bool = False) -> Any:
     def method(self: Expr, other: Any) -> Any:
-        if not isinstance(other, Expr | sym.SymInt | sym.Cond | int | float | np.generic):
+        if not isinstance(other, Operand):
             return NotImplemented
         return _ops.binary(op, other, self) if reflected else _ops.binary(op, self, other)
 
@@ -141,6 +139,9 @@ class Expr:
         from relax.tir.text import expr_text
 
         return expr_text(self)
+
+
+Operand: TypeAlias = Expr | sym.SymInt | sym.Cond | int | float | np.generic
 
 
 class Const(Expr):

@@ -51,7 +51,7 @@ def const(value: Any, dtype: str | None = None) -> Expr:
     return Const.make(value, dtypes.canonical(dtype))
 
 
-def as_expr(value: Operand | np.generic) -> Expr:
+def as_expr(value: Operand) -> Expr:
     if isinstance(value, Expr):
         return value
     if isinstance(value, sym.SymInt):

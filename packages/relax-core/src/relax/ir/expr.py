@@ -1,0 +1,423 @@
+"""The expressions of the graph IR. They are immutable, and compare and hash by identity."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relax import dtypes, plugins, sym
+from relax.errors import DTypeError, IRError, ShapeError
+from relax.ir.attrs import Attrs, as_attrs
+from relax.ir.types import FuncType, ObjectType, PrimType, ShapeType, TensorType, TupleType, Type, to_dims
+from relax.sym import Dim
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Call]:
+    def method(self: Expr, other: Any) -> Call:
+        return Op.get(name)(*((other, self) if reflected else (self, other)))  # type: ignore[no-any-return]
+
+    return method
+
+
+class Expr:
+    """A value in a program."""
+
+    __array_ufunc__ = None
+    _ty: Type | None = None
+
+    @property
+    def ty(self) -> Type | None:
+        """The type, inferred on first use. It is None while a variable inside has none."""
+        return self._ty if self._ty is not None else _infer.type_of(self)
+
+    @property
+    def struct_info(self) -> Type | None:
+        return self.ty
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        """The dimensions of a tensor, all of which must be known."""
+        ty = self.ty
+        if not isinstance(ty, TensorType) or ty.known is None:
+            raise ShapeError(f"a tensor of known shape is needed, not {ty}; match_cast names unknown sizes")
+        return ty.known
+
+    @property
+    def dtype(self) -> str:
+        """The element type, which must be known."""
+        dtype: str | None = getattr(self.ty, "dtype", None)
+        if dtype is None:
+            raise DTypeError(f"a tensor of known element type is needed, not {self.ty}")
+        return dtype
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        """The subexpressions that are always evaluated with this one, and in its scope."""
+        return ()
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        """This expression on other operands."""
+        return self
+
+    def same_as(self, other: object) -> bool:
+        return self is other
+
+    def astype(self, dtype: str) -> Expr:
+        return Op.get("astype")(self, dtype)  # type: ignore[no-any-return]
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("floor_mod"), _operator("floor_mod", True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+
+    def __neg__(self) -> Expr:
+        return Op.get("negative")(self)  # type: ignore[no-any-return]
+
+    def __getitem__(self, index: int) -> Expr:
+        return TupleGetItem(self, index)
+
+    def __iter__(self) -> Iterator[Any]:
+        ty = self.ty
+        if not isinstance(ty, TupleType):
+            raise TypeError(f"only a tuple can be unpacked, not {ty}")
+        return (self[index] for index in range(len(ty.fields)))
+
+    def __call__(self, *args: Any) -> Any:
+        return Call(self, args)
+
+    def __repr__(self) -> str:
+        return _text.brief(self)
+
+
+class Var(Expr):
+    """A variable. `origin` names the nodes of the source model that its value stands for."""
+
+    def __init__(self, name_hint: str, ty: Type | None = None, origin: tuple[str, ...] = ()) -> None:
+        if ty is not None and not isinstance(ty, Type):
+            raise IRError(
+                f"the type of {name_hint!r} must be one such as TensorType(shape, dtype), not {ty!r}"
+            )
+        self.name_hint, self._ty, self.origin = name_hint, ty, origin
+
+
+class DataflowVar(Var):
+    """A variable that is visible only inside its dataflow block."""
+
+
+class GlobalVar(Expr):
+    """A reference to a function of the module. Those of one name are equal."""
+
+    def __init__(self, name_hint: str, ty: Type | None = None) -> None:
+        self.name_hint, self._ty = name_hint, ty
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, GlobalVar) and self.name_hint == other.name_hint
+
+    def __hash__(self) -> int:
+        return hash(self.name_hint)
+
+
+class Constant(Expr):
+    """A tensor whose values are known. It holds `data` itself, which must not change; `const` copies."""
+
+    def __init__(self, data: NDArray[Any]) -> None:
+        self.data = np.asarray(data).view()
+        self.data.flags.writeable = False
+        self._ty = TensorType(self.data.shape, self.data.dtype)
+
+
+class ShapeExpr(Expr):
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values: tuple[Dim, ...] = tuple(map(sym.as_dim, to_dims(values)))
+        self._ty = ShapeType(self.values)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.values[index]
+
+    def __iter__(self) -> Iterator[Dim]:
+        return iter(self.values)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+
+class PrimValue(Expr):
+    """A scalar: a number, or a symbolic integer."""
+
+    def __init__(self, value: Any, dtype: str | None = None) -> None:
+        self.value: Any = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(self.value, int | float | sym.SymInt):
+            raise IRError(f"a PrimValue is a number or a symbolic integer, not {value!r}")
+        dtype = dtype or {"bool": "bool", "float": "float32"}.get(type(self.value).__name__, "int64")
+        self._ty = PrimType(dtype, self.value if dtypes.is_integer(dtype) else None)
+
+
+class StringImm(Expr):
+    def __init__(self, value: str) -> None:
+        self.value, self._ty = value, ObjectType()
+
+
+class ExternFunc(Expr):
+    """A function outside the module, found by name when the program runs."""
+
+    def __init__(self, global_symbol: str) -> None:
+        self.global_symbol, self._ty = global_symbol, FuncType(purity=False)
+
+
+class Tuple(Expr):
+    def __init__(self, fields: Sequence[Any]) -> None:
+        self.fields = tuple(map(as_expr, fields))
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.fields
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return self if _unchanged(self.fields, operands) else Tuple(operands)
+
+    def __getitem__(self, index: int) -> Expr:
+        return self.fields[index]
+
+    def __iter__(self) -> Iterator[Expr]:
+        return iter(self.fields)
+
+    def __len__(self) -> int:
+        return len(self.fields)
+
+
+class TupleGetItem(Expr):
+    """A field of a tuple, or an entry of a shape."""
+
+    def __init__(self, tuple_value: Expr, index: int) -> None:
+        self.tuple_value, self.index = as_expr(tuple_value), int(index)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.tuple_value,)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return self if operands[0] is self.tuple_value else TupleGetItem(operands[0], self.index)
+
+
+class Op(Expr):
+    """An operator. `relax.op.operator` defines those on tensors; subclasses define the others."""
+
+    _registry: ClassVar[dict[str, Op]] = {}
+
+    def __init__(self, name: str, *, pure: bool = True) -> None:
+        if name in Op._registry:
+            raise IRError(f"the operator '{name}' is already defined by {Op._registry[name].__module__}")
+        self.name, self.pure, self._ty = name, pure, FuncType(purity=pure)
+        Op._registry[name] = self
+
+    @staticmethod
+    def get(name: str) -> Op:
+        """The operator called `name`, which may start with "relax."."""
+        name = name.removeprefix("relax.")
+        if name not in Op._registry and name in plugins.operators():
+            plugins.operators()[name]  # importing it registers it
+        if name not in Op._registry:
+            raise IRError(f"there is no operator '{name}'{plugins.suggestion(name, Op._registry)}")
+        return Op._registry[name]
+
+    @staticmethod
+    def list_op_names() -> list[str]:
+        return sorted({*Op._registry, *plugins.operators()})
+
+    def infer(self, call: Call) -> Type:
+        """The type of `call`, whose arguments all have one."""
+        raise NotImplementedError
+
+
+class Call(Expr):
+    """A call of an operator or a function. `ty_args` state result types that cannot be inferred."""
+
+    def __init__(
+        self,
+        op: Expr,
+        args: Sequence[Any],
+        attrs: Mapping[str, Any] | None = None,
+        ty_args: Sequence[Type] = (),
+    ) -> None:
+        self.op, self.args = op, tuple(map(as_expr, args))
+        self.attrs: Attrs = as_attrs(attrs)
+        self.ty_args = tuple(ty_args)
+
+    @property
+    def op_name(self) -> str | None:
+        """The operator's name, or None when a function is called."""
+        return self.op.name if isinstance(self.op, Op) else None
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.op, *self.args)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        if _unchanged(self.operands, operands):
+            return self
+        return Call(operands[0], operands[1:], self.attrs, self.ty_args)
+
+    def replace(self, *, args: Sequence[Expr] | None = None, **attrs: Any) -> Call:
+        """The same call with other arguments, or with some attributes changed."""
+        changed = {**self.attrs, **attrs} if attrs else self.attrs
+        return Call(self.op, self.args if args is None else args, changed, self.ty_args)
+
+
+class If(Expr):
+    """One of two values. Only the chosen branch runs."""
+
+    def __init__(self, cond: Any, true_branch: Any, false_branch: Any) -> None:
+        self.cond, self.true_branch, self.false_branch = map(as_expr, (cond, true_branch, false_branch))
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.cond,)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return self if operands[0] is self.cond else If(operands[0], self.true_branch, self.false_branch)
+
+
+class Let(Expr):
+    """`body`, with `var` standing for `value`. Normalising turns it into a binding."""
+
+    def __init__(self, var: Var, value: Any, body: Any) -> None:
+        self.var, self.value, self.body = var, as_expr(value), as_expr(body)
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class VarBinding(Binding):
+    """`var` is `value`."""
+
+
+@dataclass(frozen=True, eq=False)
+class MatchCast(Binding):
+    """`var` is `value`, which is checked at run time to have the type `ty`. That binds its new symbols."""
+
+    ty: Type
+
+    @property
+    def struct_info(self) -> Type:
+        return self.ty
+
+
+class BindingBlock:
+    def __init__(self, bindings: Sequence[Binding]) -> None:
+        self.bindings = tuple(bindings)
+
+
+class DataflowBlock(BindingBlock):
+    """Bindings that are pure and free of control flow."""
+
+
+class SeqExpr(Expr):
+    """`body`, after the bindings of `blocks`."""
+
+    def __init__(self, blocks: Sequence[BindingBlock], body: Any) -> None:
+        self.blocks, self.body = tuple(blocks), as_expr(body)
+
+    @property
+    def bindings(self) -> list[Binding]:
+        return [binding for block in self.blocks for binding in block.bindings]
+
+
+class Function(Expr):
+    """A function. In normal form, its body and the branches in it are `SeqExpr`s of flat, typed bindings."""
+
+    is_normal = False
+
+    def __init__(
+        self,
+        params: Sequence[Var],
+        body: Any,
+        ret_ty: Type | None = None,
+        is_pure: bool = True,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.params = tuple(params)
+        if not all(isinstance(param, Var) for param in self.params):
+            raise IRError(f"the parameters of a function must be variables, not {list(self.params)}")
+        self.body, self.ret_ty, self.is_pure = as_expr(body), ret_ty, is_pure
+        self.attrs: Attrs = as_attrs(attrs)
+
+    @property
+    def ret_struct_info(self) -> Type | None:
+        return self.ret_ty
+
+    @property
+    def seq(self) -> SeqExpr:
+        """The body as a `SeqExpr`, which it is in normal form."""
+        return as_seq(self.body)
+
+    def replace(self, **fields: Any) -> Function:
+        current = {name: getattr(self, name) for name in ("params", "body", "ret_ty", "is_pure", "attrs")}
+        func = Function(**(current | fields))
+        func.is_normal = self.is_normal and set(fields) <= {"attrs"}
+        return func
+
+    def with_attr(self, key: str | Mapping[str, Any], value: Any = None) -> Function:
+        return self.replace(attrs={**self.attrs, **({key: value} if isinstance(key, str) else key)})
+
+    def without_attr(self, key: str) -> Function:
+        return self.replace(attrs={name: value for name, value in self.attrs.items() if name != key})
+
+
+def _unchanged(old: Sequence[Expr], new: Sequence[Expr]) -> bool:
+    return len(old) == len(new) and all(a is b for a, b in zip(old, new))
+
+
+def as_seq(expr: Expr) -> SeqExpr:
+    return expr if isinstance(expr, SeqExpr) else SeqExpr([], expr)
+
+
+def const(value: Any, dtype: Any = None) -> Constant:
+    """A constant with a copy of `value`. Python's numbers default to float32 and int32."""
+    if dtype is not None:
+        return Constant(np.array(value, dtypes.to_numpy(dtypes.canonical(dtype))))
+    array = np.array(value)
+    if isinstance(value, int | float | list | tuple):
+        if array.dtype == np.float64:
+            array = array.astype(np.float32)
+        elif array.dtype == np.int64 and (array == array.astype(np.int32)).all():
+            array = array.astype(np.int32)
+    return Constant(array)
+
+
+def var(name: str, shape: Any = None, dtype: Any = None, *, ty: Type | None = None) -> Var:
+    """A tensor variable, float32 unless told otherwise. With neither shape nor dtype it has no type yet."""
+    if isinstance(shape, Type):
+        return Var(name, shape)
+    return Var(name, ty if shape is None and dtype is None else TensorType(shape, dtype or "float32"))
+
+
+def as_expr(value: Any) -> Expr:
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, list | tuple):
+        return Tuple(value)
+    if isinstance(value, np.ndarray):
+        return const(value)
+    if isinstance(value, str):
+        return StringImm(value)
+    if isinstance(value, int | float | np.generic | sym.SymInt):
+        return PrimValue(value)
+    raise IRError(f"{value!r} is not a Relax expression")
+
+
+from relax.ir import infer as _infer  # noqa: E402  (these two build on the classes above)
+from relax.ir import text as _text  # noqa: E402

@@ -1,0 +1,138 @@
+"""The type of an expression, from the types of its parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from relax import sym
+from relax.errors import IRError, ShapeError
+from relax.ir import expr as ir
+from relax.ir.types import (
+    FuncType,
+    ObjectType,
+    PrimType,
+    ShapeType,
+    TensorType,
+    TupleType,
+    Type,
+    bound_symbols,
+    forget,
+    join,
+    paired_dims,
+)
+
+
+def _parts(expr: ir.Expr) -> tuple[ir.Expr, ...]:
+    if isinstance(expr, ir.If):
+        return expr.cond, expr.true_branch, expr.false_branch
+    if isinstance(expr, ir.Function):
+        return expr.params if expr.ret_ty is not None else (*expr.params, expr.body)
+    return (expr.body,) if isinstance(expr, ir.SeqExpr | ir.Let) else expr.operands
+
+
+def type_of(root: ir.Expr) -> Type | None:
+    """Infer and remember the types under `root`, with a stack of our own since nesting can be deep."""
+    stack = [root]
+    while stack:
+        expr = stack[-1]
+        if expr._ty is None:
+            if isinstance(expr, ir.Var | ir.GlobalVar):
+                return None
+            if missing := [part for part in _parts(expr) if part._ty is None]:
+                stack.extend(missing)
+                continue
+            expr._ty = _from_parts(expr, [part._ty for part in _parts(expr) if part._ty is not None])
+        stack.pop()
+    return root._ty
+
+
+def _from_parts(expr: ir.Expr, types: list[Type]) -> Type:
+    match expr:
+        case ir.Call(op=ir.Op() as op):
+            return op.infer(expr)
+        case ir.Call():
+            if not isinstance(types[0], FuncType | ObjectType):
+                raise IRError(f"{expr.op} is {types[0]}, which cannot be called")
+            if expr.ty_args:
+                return expr.ty_args[0] if len(expr.ty_args) == 1 else TupleType(expr.ty_args)
+            return (
+                call_result(types[0], types[1:], str(expr.op)) if isinstance(types[0], FuncType) else types[0]
+            )
+        case ir.Tuple():
+            return TupleType(types)
+        case ir.TupleGetItem():
+            return _item(types[0], expr.index)
+        case ir.If():
+            cond = types[0]
+            scalar = isinstance(cond, PrimType | ObjectType) or (
+                isinstance(cond, TensorType)
+                and all(not isinstance(d, int) or d == 1 for d in cond.dims or ())
+            )
+            if not scalar:
+                raise ShapeError(f"the condition of an If must be a single value, not {cond}")
+            return join(types[1], types[2])
+        case ir.Function():
+            ret = expr.ret_ty if expr.ret_ty is not None else types[-1]
+            return FuncType(types[: len(expr.params)], ret, expr.is_pure)
+        case ir.SeqExpr():
+            return forget(types[0], _own_symbols(expr))
+    return types[0]
+
+
+def _own_symbols(seq: ir.SeqExpr) -> set[sym.Var]:
+    """The symbols that match_casts inside `seq` seem to introduce. An `Emitter` knows for sure."""
+    own: set[sym.Var] = set()
+    seen: set[sym.Var] = set()
+    for binding in seq.bindings:
+        seen |= (binding.value.ty or ObjectType()).symbols
+        if isinstance(binding, ir.MatchCast):
+            own |= set(bound_symbols(binding.ty)) - seen
+    return own
+
+
+def _item(ty: Type, index: int) -> Type:
+    entries = ty.fields if isinstance(ty, TupleType) else ty.dims if isinstance(ty, ShapeType) else None
+    if entries is not None and not -len(entries) <= index < len(entries):
+        raise IRError(f"{ty} has no entry {index}")
+    if isinstance(ty, TupleType):
+        return ty.fields[index]
+    if isinstance(ty, ShapeType):
+        return PrimType("int64", None if ty.dims is None else ty.dims[index])
+    if isinstance(ty, ObjectType):
+        return ty
+    raise IRError(f"only a tuple or a shape can be indexed, not {ty}")
+
+
+def bind_arguments(params: Sequence[Type], args: Sequence[Type], callee: str) -> dict[sym.Var, sym.Dim]:
+    """What a call tells about the callee's symbols. Arguments that cannot fit are an error."""
+    if len(params) != len(args):
+        raise IRError(f"{callee} takes {len(params)} arguments, but is given {len(args)}")
+    values: dict[sym.Var, sym.Dim] = {}
+    for position, (param, arg) in enumerate(zip(params, args)):
+        pairs = paired_dims(param, arg)
+        for declared, given in pairs or ():
+            if isinstance(declared, sym.Var) and given is not None:
+                known = values.setdefault(declared, given)
+                pairs = None if sym.equal(known, given) is False else pairs
+        if pairs is None:
+            raise ShapeError(f"argument {position} of {callee} must be {param}, but is {arg}")
+    return values
+
+
+def call_result(func: FuncType, args: Sequence[Type], callee: str) -> Type:
+    if func.params is None:
+        return func.ret
+    values = bind_arguments(func.params, args, callee)
+    known = forget(func.ret, set(bound_symbols(*func.params)) - set(values))
+    return known.map_dims(lambda dim: sym.substitute(dim, values))
+
+
+def is_pure(expr: ir.Expr) -> bool:
+    """Whether evaluating a flat expression has no effect but its value."""
+    if isinstance(expr, ir.If):
+        branches = (ir.as_seq(expr.true_branch), ir.as_seq(expr.false_branch))
+        return all(is_pure(binding.value) for branch in branches for binding in branch.bindings)
+    if isinstance(expr, ir.Call):
+        ty = expr.op.ty
+        return ty is None or (isinstance(ty, FuncType) and ty.purity)
+    return True

@@ -1,0 +1,88 @@
+"""A module: functions by name."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+from relax.errors import IRError
+from relax.ir.attrs import as_attrs
+from relax.ir.expr import Expr, ExternFunc, Function, GlobalVar
+from relax.ir.traversal import free_vars
+from relax.ir.types import FuncType, Type
+from relax.plugins import suggestion
+from relax.te import PrimFunc
+
+BaseFunc: TypeAlias = Function | PrimFunc | ExternFunc
+
+
+def _name(key: str | GlobalVar) -> str:
+    return key.name_hint if isinstance(key, GlobalVar) else key
+
+
+def function_type(func: BaseFunc) -> Type | None:
+    return FuncType() if isinstance(func, PrimFunc) else func.ty
+
+
+class IRModule:
+    """An immutable collection of graph functions and kernels."""
+
+    def __init__(
+        self, functions: Mapping[Any, BaseFunc] | None = None, attrs: Mapping[str, Any] | None = None
+    ) -> None:
+        self.functions: Mapping[str, BaseFunc] = MappingProxyType(
+            {_name(k): f for k, f in (functions or {}).items()}
+        )
+        self.attrs = as_attrs(attrs)
+        for name, func in self.functions.items():
+            if not isinstance(func, Function | PrimFunc | ExternFunc):
+                raise IRError(f"a module holds functions, but '{name}' is {func!r}")
+
+    @staticmethod
+    def from_expr(expr: Expr | PrimFunc, functions: Mapping[Any, BaseFunc] | None = None) -> IRModule:
+        """A module whose `main` is `expr`, or a function of the free variables in it."""
+        func = expr if isinstance(expr, Function | PrimFunc) else Function(free_vars(expr), expr)
+        return IRModule({**(functions or {}), func.attrs.get("global_symbol", "main"): func})
+
+    def __getitem__(self, key: str | GlobalVar) -> Any:
+        name = _name(key)
+        if name not in self.functions:
+            raise IRError(f"the module has no function '{name}'{suggestion(name, self.functions)}")
+        return self.functions[name]
+
+    def __contains__(self, key: str | GlobalVar) -> bool:
+        return _name(key) in self.functions
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.functions)
+
+    def get_global_var(self, name: str) -> GlobalVar:
+        return GlobalVar(name, function_type(self[name]))
+
+    def get_global_vars(self) -> list[GlobalVar]:
+        return [self.get_global_var(name) for name in self.functions]
+
+    def entry_points(self) -> list[str]:
+        """The graph functions that callers outside may use: `main`, and those with a `global_symbol`."""
+        graphs = {name: func for name, func in self.functions.items() if isinstance(func, Function)}
+        public = [name for name, func in graphs.items() if name == "main" or "global_symbol" in func.attrs]
+        return public or [name for name, func in graphs.items() if "Primitive" not in func.attrs]
+
+    def with_functions(self, functions: Mapping[Any, BaseFunc]) -> IRModule:
+        """A module with exactly these functions, and this one's attributes."""
+        return IRModule(functions, self.attrs)
+
+    def with_attr(self, key: str, value: Any) -> IRModule:
+        return IRModule(self.functions, {**self.attrs, key: value})
+
+    def script(self, **options: Any) -> str:
+        """The module as Python source, which `relax.script.from_source` reads back."""
+        return str(pkgutil.resolve_name("relax.script:to_source")(self, **options))
+
+    def show(self, **options: Any) -> None:
+        print(self.script(**options))
+
+    def __repr__(self) -> str:
+        return f"IRModule({', '.join(self.functions)})"

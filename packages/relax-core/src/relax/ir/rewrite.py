@@ -1,0 +1,152 @@
+"""Whole functions and modules through the `Emitter`: normalising, rewriting and removing bindings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from relax import sym
+from relax.ir.emitter import Emitter, Visit, normal_function
+from relax.ir.expr import Binding, Expr, Function, GlobalVar, If, MatchCast, SeqExpr, Var, VarBinding
+from relax.ir.infer import bind_arguments, is_pure
+from relax.ir.module import IRModule
+from relax.ir.traversal import post_order, used_vars
+from relax.ir.types import ObjectType, Type, bound_symbols
+
+
+def rewrite_bindings(
+    func: Function,
+    visit: Visit | None = None,
+    emitter: Emitter | None = None,
+    substitution: Mapping[sym.Var, sym.Dim] | None = None,
+) -> Function:
+    """Emit `func` again in one sweep, and offer each binding to `visit(emitter, binding)`.
+
+    The binding has the old variable, and a flat value that is already in terms of the new function, so
+    `emitter.lookup_binding` looks through its operands. `visit` returns None to keep it, or any
+    expression to stand in its place, and may emit bindings first. Branches and closures are visited too.
+    Bindings that lose their last use stay until `remove_unused`.
+    """
+    emitter = emitter or Emitter()
+    emitter.visit, emitter.substitution = visit, substitution or {}
+    try:
+        return emitter.normalize_function(func)
+    finally:
+        emitter.visit, emitter.substitution = None, {}
+
+
+def rewrite_module(mod: IRModule, make_visit: Callable[[Function], Visit]) -> IRModule:
+    """`rewrite_bindings` on the module's ordinary functions, with an emitter that may add kernels."""
+    emitter = Emitter(mod)
+    for name, func in mod.functions.items():
+        if isinstance(func, Function) and not {"Primitive", "Codegen"} & set(func.attrs):
+            emitter.functions[name] = rewrite_bindings(func, make_visit(func), emitter)
+    return emitter.get()
+
+
+def callees(func: object) -> list[str]:
+    """The names of the module's functions that `func` mentions."""
+    parts = post_order(func) if isinstance(func, Function) else ()
+    return list(dict.fromkeys(expr.name_hint for expr in parts if isinstance(expr, GlobalVar)))
+
+
+def normalize_module(mod: IRModule) -> IRModule:
+    """The module with all its functions flat and typed, callees first."""
+    pending = {name: f for name, f in mod.functions.items() if isinstance(f, Function) and not f.is_normal}
+    if not pending:
+        return mod
+    emitter = Emitter(mod)
+
+    def finish(name: str) -> None:
+        func = pending.pop(name)
+        needed = callees(func)
+        for callee in needed:
+            if callee in pending:
+                finish(callee)
+        emitter.functions[name] = rewrite_bindings(func, None, emitter)
+
+    while pending:
+        finish(next(iter(pending)))
+    return emitter.get()
+
+
+def inline_call(emitter: Emitter, func: Function, args: Sequence[Expr]) -> Expr:
+    """Emit the body of `func`, which captures nothing, on flat `args`, and return its result."""
+    declared = [param.ty or ObjectType() for param in func.params]
+    given: list[Type] = [arg.ty or ObjectType() for arg in args]
+    values = bind_arguments(declared, given, "the function")
+    inner = [
+        b.ty
+        for seq in post_order(func)
+        if isinstance(seq, SeqExpr)
+        for b in seq.bindings
+        if isinstance(b, MatchCast)
+    ]
+    for var in bound_symbols(*declared, *inner):
+        values.setdefault(var, sym.Var(var.name, signed=var.signed))
+    scope = emitter.scope
+    images = scope.images.new_child()
+    for param, arg, ty, actual in zip(func.params, args, declared, given):
+        expected = ty.map_dims(lambda dim: sym.substitute(dim, values))
+        images[param] = (
+            arg if expected == actual or isinstance(ty, ObjectType) else emitter.match_cast(arg, expected)
+        )
+    saved = scope.images, emitter.substitution
+    scope.images, emitter.substitution = images, values
+    try:
+        return emitter.operand(func.body)
+    finally:
+        scope.images, emitter.substitution = saved
+
+
+def remove_unused(func: Function) -> Function:
+    """A normal function without the pure bindings that nothing uses. A match_cast is a check, and stays."""
+    body = _pruned(func.seq)
+    return (
+        func
+        if body is func.body
+        else normal_function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
+    )
+
+
+def _pruned(seq: SeqExpr) -> SeqExpr:
+    live: set[Var] = set(used_vars(seq.body))
+    blocks, changed = [], False
+    for block in reversed(seq.blocks):
+        kept: list[Binding] = []
+        for binding in reversed(block.bindings):
+            value = binding.value
+            if binding.var not in live and not isinstance(binding, MatchCast) and is_pure(value):
+                changed = True
+                continue
+            if (
+                isinstance(value, If)
+                and isinstance(value.true_branch, SeqExpr)
+                and isinstance(value.false_branch, SeqExpr)
+            ):
+                then, otherwise = _pruned(value.true_branch), _pruned(value.false_branch)
+                if then is not value.true_branch or otherwise is not value.false_branch:
+                    value = If(value.cond, then, otherwise)
+            elif isinstance(value, Function):
+                value = remove_unused(value)
+            changed |= value is not binding.value
+            kept.append(binding if value is binding.value else VarBinding(binding.var, value))
+            live.update(used_vars(value))
+        if kept:
+            blocks.append(type(block)(kept[::-1]))
+    if not changed:
+        return seq
+    result = SeqExpr(blocks[::-1], seq.body)
+    result._ty = seq.ty
+    return result
+
+
+def remove_unused_functions(mod: IRModule, entry_points: Sequence[str] | None = None) -> IRModule:
+    """The module without the functions that no entry point reaches."""
+    reached = list(mod.entry_points() if entry_points is None else entry_points)
+    seen = set(reached)
+    for name in reached:
+        found = [callee for callee in callees(mod[name]) if callee not in seen]
+        seen.update(found)
+        reached += found
+    kept = {name: func for name, func in mod.functions.items() if name in seen}
+    return mod if len(kept) == len(mod.functions) or not seen else mod.with_functions(kept)

@@ -1,0 +1,82 @@
+"""Walks over expressions that do not recurse along the data flow."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from relax import sym
+from relax.ir.expr import Call, Expr, Function, If, Let, MatchCast, PrimValue, SeqExpr, ShapeExpr, Tuple, Var
+
+
+def children(expr: Expr) -> tuple[Expr, ...]:
+    """All direct subexpressions, those in inner scopes too. A variable being bound is not one."""
+    if isinstance(expr, If):
+        return expr.cond, expr.true_branch, expr.false_branch
+    if isinstance(expr, SeqExpr):
+        return (*(binding.value for binding in expr.bindings), expr.body)
+    if isinstance(expr, Let):
+        return expr.value, expr.body
+    return (expr.body,) if isinstance(expr, Function) else expr.operands
+
+
+def post_order(root: Expr) -> Iterator[Expr]:
+    """Each distinct subexpression once, after its children."""
+    seen: set[int] = set()
+    stack = [(root, False)]
+    while stack:
+        expr, ready = stack.pop()
+        if ready:
+            yield expr
+        elif id(expr) not in seen:
+            seen.add(id(expr))
+            stack.append((expr, True))
+            stack.extend((child, False) for child in reversed(children(expr)))
+
+
+def free_vars(root: Expr) -> list[Var]:
+    """The variables that `root` uses and does not bind, in order of first use."""
+    used: list[Var] = []
+    bound: set[Var] = set()
+    for expr in post_order(root):
+        if isinstance(expr, Var):
+            used.append(expr)
+        elif isinstance(expr, Function):
+            bound.update(expr.params)
+        elif isinstance(expr, SeqExpr):
+            bound.update(binding.var for binding in expr.bindings)
+        elif isinstance(expr, Let):
+            bound.add(expr.var)
+    return [var for var in used if var not in bound]
+
+
+def used_vars(value: Expr) -> list[Var]:
+    """The variables that the value of a binding uses from outside itself, once for each use."""
+    if isinstance(value, Var):
+        return [value]
+    if isinstance(value, If | Function | SeqExpr | Let):
+        return free_vars(value)
+    return [var for operand in value.operands for var in used_vars(operand)]
+
+
+def use_counts(seq: SeqExpr) -> Counter[Var]:
+    """How often each variable is used by the bindings and the result of a normal `seq`."""
+    return Counter(var for value in children(seq) for var in used_vars(value))
+
+
+def used_symbols(root: Expr) -> set[sym.Var]:
+    """The symbols that are spelled out anywhere in `root`, the types of its variables included."""
+    found: set[sym.Var] = set()
+    for expr in post_order(root):
+        if isinstance(expr, Var | ShapeExpr | PrimValue) and expr.ty is not None:
+            found |= expr.ty.symbols
+        elif isinstance(expr, Call):
+            found.update(expr.attrs.symbols, *(ty.symbols for ty in expr.ty_args))
+        elif isinstance(expr, SeqExpr):
+            found.update(*(binding.ty.symbols for binding in expr.bindings if isinstance(binding, MatchCast)))
+    return found
+
+
+def flatten(expr: Expr) -> list[Expr]:
+    """The leaves of nested tuples."""
+    return [leaf for field in expr.fields for leaf in flatten(field)] if isinstance(expr, Tuple) else [expr]

@@ -1,0 +1,77 @@
+"""Scaled dot-product attention."""
+
+from relax import dtypes, sym, te, tir
+from relax.errors import DTypeError, IRError
+from relax.op.definition import float_dtype, operator, require_equal, require_rank
+from relax.sym import Dim
+from relax.te import Tensor
+
+
+@operator("nn.attention")
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    causal_mask: str | None = None,
+    window_size: int | None = None,
+    *,
+    mask: Tensor | None = None,
+    mask_value: float = float("-inf"),
+    softcap: float | None = None,
+    nan_to_zero: bool = False,
+) -> Tensor:
+    """The values, weighted by the softmax of `where(mask, query . key * scale, mask_value) + bias`.
+
+    The tensors are (batch, length, heads, features), and `key` and `value` may have fewer heads, each
+    shared by a group of queries. `bias` and the boolean `mask` broadcast to (batch, heads, queries, keys).
+    `scale` defaults to `features ** -0.5`; `softcap` then squeezes scores to `softcap * tanh(s / softcap)`.
+    A `causal_mask`, "TopLeft" or "BottomRight", hides later keys, and `window_size` all but that many of
+    the rest. With `nan_to_zero`, weights that are NaN, as in a fully hidden row, count as 0.
+    """
+    for tensor, name in ((query, "the query"), (key, "the key"), (value, "the value")):
+        require_rank(tensor, 4, name)
+    if causal_mask not in (None, "TopLeft", "BottomRight") or (
+        window_size is not None and causal_mask is None
+    ):
+        raise IRError(f"causal_mask must be 'TopLeft' or 'BottomRight', not {causal_mask!r}")
+    if mask is not None and mask.dtype != "bool":
+        raise DTypeError(f"the mask must be bool, not {mask.dtype}")
+    wide = dtypes.arithmetic(float_dtype(query, key, value))
+    batch = te.broadcast_shapes(query.shape[:1], key.shape[:1], value.shape[:1])
+    _, queries, heads, _ = query.shape
+    depth = require_equal(query.shape[3], key.shape[3], "the features of query and key")
+    keys = require_equal(key.shape[1], value.shape[1], "the lengths of key and value")
+    shared = require_equal(key.shape[2], value.shape[2], "the heads of key and value")
+    te.require(
+        sym.equal(heads // shared * shared, heads), f"{heads} query heads cannot share {shared} key heads"
+    )
+    scores = (*batch, heads, queries, keys)
+    for extra in (bias, mask):
+        if extra is not None:
+            te.require_broadcast(extra.shape, scores)
+    factor = scale if scale is not None else depth**-0.5 if isinstance(depth, int) and depth else None
+
+    def element(b: Dim, i: Dim, h: Dim, e: Dim) -> tir.Expr:
+        j, d, group = te.reduce_axis(keys, "j"), te.reduce_axis(depth, "d"), h // (heads // shared)
+
+        def read(x: Tensor, *rest: Dim) -> tir.Expr:
+            return x[(*te.broadcast_indices(x.shape[:1], [b], batch), *rest)].astype(wide)
+
+        logit: tir.Expr = tir.Reduce.make("sum", (read(query, i, h, d) * read(key, j, group, d),), (d,))
+        logit = logit * (tir.rsqrt(tir.cast(depth, wide)) if factor is None else factor)
+        if softcap:
+            logit = tir.tanh(logit / softcap) * softcap
+        if mask is not None:
+            logit = tir.select(te.broadcast_read(mask, (b, h, i, j), scores), logit, mask_value)
+        if bias is not None:
+            logit = logit + te.broadcast_read(bias, (b, h, i, j), scores).astype(wide)
+        if causal_mask:
+            last = i + (keys - queries if causal_mask == "BottomRight" else 0)
+            logit = tir.select(j <= last, logit, float("-inf"))
+            if window_size is not None:
+                logit = tir.select(j > last - window_size, logit, float("-inf"))
+        return te.softmax_dot(logit, read(value, j, group, e), j, nan_to_zero).astype(query.dtype)
+
+    return te.compute((*batch, queries, heads, value.shape[3]), element, "attention")

@@ -1,0 +1,68 @@
+"""Reductions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from relax import dtypes, sym, te, tir
+from relax.op.definition import Axes, normalize_axes, operator
+from relax.sym import Dim
+from relax.te import Tensor
+
+
+def reduce(
+    combine: Callable[..., Any],
+    x: Tensor,
+    axis: Axes,
+    keepdims: bool,
+    name: str,
+    finish: Callable[[tir.Expr, Dim], tir.Expr] = lambda value, count: value,
+) -> Tensor:
+    """`combine`, one of te's reductions, over `axis`. `finish` gets the result and the number of terms."""
+    along = sorted(normalize_axes(axis, x.ndim))
+    kept = [a for a in range(x.ndim) if keepdims or a not in along]
+
+    def element(*i: Dim) -> tir.Expr:
+        inner = {a: te.reduce_axis(x.shape[a]) for a in along}
+        source = x[tuple(inner[a] if a in inner else i[kept.index(a)] for a in range(x.ndim))]
+        count = sym.product(x.shape[a] for a in along)
+        return finish(combine(tir.widen(source), axis=list(inner.values())), count).astype(x.dtype)
+
+    return te.compute([1 if a in along else x.shape[a] for a in kept], element, name)
+
+
+@operator("sum")
+def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum over `axis`, or over everything."""
+    return reduce(te.sum, x, axis, keepdims, "sum")
+
+
+@operator("prod")
+def prod(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The product over `axis`, or over everything."""
+    return reduce(te.prod, x, axis, keepdims, "prod")
+
+
+@operator("max")
+def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The greatest value: NaN if there is one, and the type's lowest if there is nothing."""
+    return reduce(te.max, x, axis, keepdims, "max")
+
+
+@operator("min")
+def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The least value: NaN if there is one, and the type's highest if there is nothing."""
+    return reduce(te.min, x, axis, keepdims, "min")
+
+
+@operator("mean")
+def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The average over `axis`, or over everything."""
+    return reduce(te.sum, x, axis, keepdims, "mean", lambda total, count: total / count)
+
+
+@operator("variance")
+def variance(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The mean squared distance from the mean."""
+    wide = x.astype(dtypes.arithmetic(x.dtype))
+    centred = wide - mean(wide, axis, keepdims=True)
+    return mean(centred * centred, axis, keepdims).astype(x.dtype)
