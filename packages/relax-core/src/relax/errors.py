@@ -2,17 +2,20 @@
 
 __all__ = [
     "BoundsError",
+    "BuilderError",
     "CompileError",
     "DTypeError",
     "DeviceError",
     "ExecutionError",
     "IRError",
     "InputError",
+    "MismatchError",
     "ModelError",
     "OutOfMemoryError",
     "PassError",
     "PluginError",
     "RelaxError",
+    "ScriptError",
     "ShapeError",
     "UnsupportedError",
 ]
@@ -32,6 +35,18 @@ class UnsupportedError(RelaxError, NotImplementedError):
 
 class IRError(RelaxError, ValueError):
     """A program breaks a rule of the language, or an operator has an invalid attribute."""
+
+
+class BuilderError(IRError, RuntimeError):
+    """The methods of a BlockBuilder are called in an order that makes no function."""
+
+
+class ScriptError(IRError):
+    """Source text is not a valid Relax script. The message shows the line."""
+
+
+class MismatchError(RelaxError, AssertionError, ValueError):
+    """Two programs that should be structurally equal are not."""
 
 
 class ShapeError(RelaxError, ValueError):

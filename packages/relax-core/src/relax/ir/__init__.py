@@ -40,6 +40,7 @@ from relax.ir.rewrite import (
     rewrite_bindings,
     rewrite_module,
 )
+from relax.ir.structural import assert_structural_equal, structural_equal, structural_hash
 from relax.ir.traversal import free_vars, post_order, use_counts, used_symbols, used_vars
 from relax.ir.types import FuncType, ObjectType, PrimType, ShapeType, TensorType, TupleType, Type
 
@@ -77,6 +78,7 @@ __all__ = [
     "Type",
     "Var",
     "VarBinding",
+    "assert_structural_equal",
     "check_well_formed",
     "const",
     "free_vars",
@@ -88,6 +90,8 @@ __all__ = [
     "remove_unused_functions",
     "rewrite_bindings",
     "rewrite_module",
+    "structural_equal",
+    "structural_hash",
     "use_counts",
     "used_symbols",
     "used_vars",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -67,15 +67,25 @@ class Attrs(Mapping[str, Any]):
         def visit(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(visit, value))
+            if isinstance(value, Attrs):
+                return value.map_dims(function)
             return function(value) if isinstance(value, sym.SymInt) else value
 
         return Attrs({name: visit(value) for name, value in self._entries.items()})
 
     @property
     def symbols(self) -> frozenset[sym.Var]:
-        found: list[sym.Dim] = []
-        self.map_dims(lambda dim: found.append(dim) or dim)  # type: ignore[func-returns-value]
-        return sym.free_vars(*found)
+        return _symbols(self._entries.values())
+
+
+def _symbols(values: Iterable[Any]) -> frozenset[sym.Var]:
+    found: frozenset[sym.Var] = frozenset()
+    for value in values:
+        if isinstance(value, sym.SymInt):
+            found |= value.vars
+        elif type(value) in (tuple, Attrs):
+            found |= _symbols(value) if isinstance(value, tuple) else value.symbols
+    return found
 
 
 _EMPTY = Attrs()

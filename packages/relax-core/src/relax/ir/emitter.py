@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from relax import sym
-from relax.errors import IRError, ShapeError
+from relax.errors import BuilderError, ShapeError
+from relax.ir.blocks import dataflow_blocks
 from relax.ir.expr import (
     Binding,
     BindingBlock,
@@ -84,14 +85,17 @@ class Emitter:
     def add_func(self, func: BaseFunc, func_name: str) -> GlobalVar:
         """Add `func` under a free name like `func_name`. Equal kernels are added once."""
         name = self._kernels.get(func.fingerprint) if isinstance(func, PrimFunc) else None
-        if name is None or name not in self.functions:
+        if name is None or getattr(self.functions.get(name), "fingerprint", None) != func.fingerprint:  # type: ignore[union-attr]
             name = func_name
-            while name in self.functions:
+            while self._is_taken(name):
                 name = self.get_unique_name(func_name)
             self.functions[name] = func
             if isinstance(func, PrimFunc):
                 self._kernels[func.fingerprint] = name
         return GlobalVar(name, function_type(func))
+
+    def _is_taken(self, name: str) -> bool:
+        return name in self.functions
 
     def get(self) -> IRModule:
         return IRModule(self.functions, self.attrs)
@@ -101,20 +105,23 @@ class Emitter:
     @property
     def scope(self) -> Scope:
         if not self.scopes:
-            raise IRError("bindings can only be emitted inside `with bb.function(...)`")
+            raise BuilderError("bindings can only be emitted inside `with bb.function(...)`")
         return self.scopes[-1]
 
     @contextmanager
     def new_scope(self, params: Sequence[Var] = ()) -> Iterator[Scope]:
         """Collect bindings for a function or a branch, which `close` then returns."""
-        outer = self.scopes[-1] if self.scopes else Scope(set(), ChainMap())
-        symbols = outer.symbols | set(bound_symbols(*(param.ty for param in params)))
         depth = len(self.scopes)
-        self.scopes.append(Scope(symbols, outer.images.new_child()))
         try:
-            yield self.scopes[-1]
+            yield self.push_scope(params)
         finally:
             del self.scopes[depth:]
+
+    def push_scope(self, params: Sequence[Var]) -> Scope:
+        outer = self.scopes[-1] if self.scopes else Scope(set(), ChainMap())
+        symbols = outer.symbols | set(bound_symbols(*(param.ty for param in params)))
+        self.scopes.append(Scope(symbols, outer.images.new_child()))
+        return self.scopes[-1]
 
     def start_block(self, dataflow: bool) -> None:
         scope = self.scope
@@ -129,9 +136,13 @@ class Emitter:
         """The bindings of the innermost scope, ending in `result`."""
         self.start_block(False)
         scope, body = self.scope, self.operand(result)
-        blocks = [
-            (DataflowBlock if flow else BindingBlock)(bindings) for flow, bindings in scope.blocks if bindings
-        ]
+        blocks: list[BindingBlock] = []
+        for flow, bindings in scope.blocks:
+            if bindings:
+                for block in dataflow_blocks(bindings) if flow else [BindingBlock(bindings)]:
+                    if blocks and type(blocks[-1]) is type(block) is BindingBlock:
+                        block = BindingBlock(blocks.pop().bindings + block.bindings)
+                    blocks.append(block)
         seq = SeqExpr(blocks, body)
         seq._ty = body.ty and forget(body.ty, scope.introduced)
         return seq
@@ -196,7 +207,7 @@ class Emitter:
         return self._keep(root, self.normalize(root))
 
     def _keep(self, source: Expr, flat: Expr) -> Expr:
-        if isinstance(flat, Call | TupleGetItem | If | Function) and not _is_inline(flat):
+        if isinstance(flat, Call | TupleGetItem | If | Function) and not is_inline(flat):
             flat = self.scope.images[source] = self.bind(flat)
             if isinstance(flat, DataflowVar):
                 self.scope.private.append(source)
@@ -204,7 +215,13 @@ class Emitter:
 
     def normalize(self, expr: Any) -> Expr:
         """`expr` with flat operands and a type. What is nested in it is emitted."""
-        root, images = as_expr(expr), self.scope.images
+        root = as_expr(expr)
+        if not self.scopes:  # with nowhere to emit to, what is nested stays so
+            if isinstance(root, Function):
+                return self.normalize_function(root)
+            root.ty  # noqa: B018  (a mismatch is raised here)
+            return root
+        images = self.scope.images
         done: dict[int, Expr] = {}
         stack = [root]
         while stack:
@@ -261,13 +278,13 @@ class Emitter:
             return self.close(self._unfold(body, keep_blocks=True))
 
     def normalize_function(self, func: Function) -> Function:
-        if _is_inline(func) and func.is_normal and self.scopes:
+        if is_inline(func) and func.is_normal and self.scopes:
             return func
         params = [
             p if p.ty is None or self._type(p.ty) == p.ty else Var(p.name_hint, self._type(p.ty))
             for p in func.params
         ]
-        visit, self.visit = self.visit, None if _is_inline(func) else self.visit
+        visit, self.visit = self.visit, None if is_inline(func) else self.visit
         try:
             with self.new_scope(params) as scope:
                 scope.images.update({old: new for old, new in zip(func.params, params) if old is not new})
@@ -338,7 +355,7 @@ class Emitter:
             self.visit, self.substitution, self.scope.images = visit, substitution, images
 
 
-def _is_inline(expr: Expr) -> bool:
+def is_inline(expr: Expr) -> bool:
     """Whether `expr` is a fused or partitioned function, which stays where it is called."""
     marks = ("Primitive", "Composite", "Codegen", "PartitionedFromPattern")
     return isinstance(expr, Function) and any(mark in expr.attrs for mark in marks)

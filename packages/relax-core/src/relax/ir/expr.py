@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from relax import dtypes, plugins, sym
 from relax.errors import DTypeError, IRError, ShapeError
 from relax.ir.attrs import Attrs, as_attrs
 from relax.ir.types import FuncType, ObjectType, PrimType, ShapeType, TensorType, TupleType, Type, to_dims
+from relax.printable import Printable
 from relax.sym import Dim
 
 
@@ -23,7 +25,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Call]:
     return method
 
 
-class Expr:
+class Expr(Printable):
     """A value in a program."""
 
     __array_ufunc__ = None
@@ -213,6 +215,7 @@ class Op(Expr):
     """An operator. `relax.op.operator` defines those on tensors; subclasses define the others."""
 
     _registry: ClassVar[dict[str, Op]] = {}
+    _defaults: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, name: str, *, pure: bool = True) -> None:
         if name in Op._registry:
@@ -233,6 +236,11 @@ class Op(Expr):
     @staticmethod
     def list_op_names() -> list[str]:
         return sorted({*Op._registry, *plugins.operators()})
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        """The values of the attributes that a call may leave out."""
+        return self._defaults
 
     def infer(self, call: Call) -> Type:
         """The type of `call`, whose arguments all have one."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, TypeAlias
@@ -13,6 +12,7 @@ from relax.ir.expr import Expr, ExternFunc, Function, GlobalVar
 from relax.ir.traversal import free_vars
 from relax.ir.types import FuncType, Type
 from relax.plugins import suggestion
+from relax.printable import Printable
 from relax.te import PrimFunc
 
 BaseFunc: TypeAlias = Function | PrimFunc | ExternFunc
@@ -26,7 +26,7 @@ def function_type(func: BaseFunc) -> Type | None:
     return FuncType() if isinstance(func, PrimFunc) else func.ty
 
 
-class IRModule:
+class IRModule(Printable):
     """An immutable collection of graph functions and kernels."""
 
     def __init__(
@@ -76,13 +76,6 @@ class IRModule:
 
     def with_attr(self, key: str, value: Any) -> IRModule:
         return IRModule(self.functions, {**self.attrs, key: value})
-
-    def script(self, **options: Any) -> str:
-        """The module as Python source, which `relax.script.from_source` reads back."""
-        return str(pkgutil.resolve_name("relax.script:to_source")(self, **options))
-
-    def show(self, **options: Any) -> None:
-        print(self.script(**options))
 
     def __repr__(self) -> str:
         return f"IRModule({', '.join(self.functions)})"

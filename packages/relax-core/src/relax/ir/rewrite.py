@@ -8,8 +8,8 @@ from relax import sym
 from relax.ir.emitter import Emitter, Visit, normal_function
 from relax.ir.expr import Binding, Expr, Function, GlobalVar, If, MatchCast, SeqExpr, Var, VarBinding
 from relax.ir.infer import bind_arguments, is_pure
-from relax.ir.module import IRModule
-from relax.ir.traversal import post_order, used_vars
+from relax.ir.module import IRModule, function_type
+from relax.ir.traversal import all_global_vars, post_order, used_vars
 from relax.ir.types import ObjectType, Type, bound_symbols
 
 
@@ -45,8 +45,7 @@ def rewrite_module(mod: IRModule, make_visit: Callable[[Function], Visit]) -> IR
 
 def callees(func: object) -> list[str]:
     """The names of the module's functions that `func` mentions."""
-    parts = post_order(func) if isinstance(func, Function) else ()
-    return list(dict.fromkeys(expr.name_hint for expr in parts if isinstance(expr, GlobalVar)))
+    return [var.name_hint for var in all_global_vars(func)] if isinstance(func, Function) else []
 
 
 def normalize_module(mod: IRModule) -> IRModule:
@@ -150,3 +149,19 @@ def remove_unused_functions(mod: IRModule, entry_points: Sequence[str] | None = 
         reached += found
     kept = {name: func for name, func in mod.functions.items() if name in seen}
     return mod if len(kept) == len(mod.functions) or not seen else mod.with_functions(kept)
+
+
+def rename_functions(mod: IRModule, names: Mapping[str, str]) -> IRModule:
+    """The module with the functions in `names`, and all mentions of them, under their new names."""
+    if not names:
+        return mod
+    emitter, functions = Emitter(), {}
+    with emitter.new_scope() as scope:
+        scope.images.update(
+            {GlobalVar(old): GlobalVar(new, function_type(mod[old])) for old, new in names.items()}
+        )
+        for name, func in mod.functions.items():
+            if isinstance(func, Function) and not names.keys().isdisjoint(callees(func)):
+                func = emitter.normalize_function(func.replace(body=func.seq))
+            functions[names.get(name, name)] = func
+    return mod.with_functions(functions)

@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from relax import sym
-from relax.ir.expr import Call, Expr, Function, If, Let, MatchCast, PrimValue, SeqExpr, ShapeExpr, Tuple, Var
+from relax.ir.expr import (
+    Call,
+    Expr,
+    Function,
+    GlobalVar,
+    If,
+    Let,
+    MatchCast,
+    PrimValue,
+    SeqExpr,
+    ShapeExpr,
+    Tuple,
+    Var,
+)
 
 
 def children(expr: Expr) -> tuple[Expr, ...]:
@@ -34,20 +47,22 @@ def post_order(root: Expr) -> Iterator[Expr]:
             stack.extend((child, False) for child in reversed(children(expr)))
 
 
+def _bound_by(expr: Expr) -> Sequence[Var]:
+    if isinstance(expr, SeqExpr):
+        return [binding.var for binding in expr.bindings]
+    return expr.params if isinstance(expr, Function) else [expr.var] if isinstance(expr, Let) else ()
+
+
+def bound_vars(root: Expr) -> list[Var]:
+    """The parameters and the variables of bindings in `root`, those of outer scopes first."""
+    return list(dict.fromkeys(var for expr in reversed(list(post_order(root))) for var in _bound_by(expr)))
+
+
 def free_vars(root: Expr) -> list[Var]:
     """The variables that `root` uses and does not bind, in order of first use."""
-    used: list[Var] = []
-    bound: set[Var] = set()
-    for expr in post_order(root):
-        if isinstance(expr, Var):
-            used.append(expr)
-        elif isinstance(expr, Function):
-            bound.update(expr.params)
-        elif isinstance(expr, SeqExpr):
-            bound.update(binding.var for binding in expr.bindings)
-        elif isinstance(expr, Let):
-            bound.add(expr.var)
-    return [var for var in used if var not in bound]
+    parts = list(post_order(root))
+    bound = {var for expr in parts if not isinstance(expr, Var | Call) for var in _bound_by(expr)}
+    return [expr for expr in parts if isinstance(expr, Var) and expr not in bound]
 
 
 def used_vars(value: Expr) -> list[Var]:
@@ -80,3 +95,19 @@ def used_symbols(root: Expr) -> set[sym.Var]:
 def flatten(expr: Expr) -> list[Expr]:
     """The leaves of nested tuples."""
     return [leaf for field in expr.fields for leaf in flatten(field)] if isinstance(expr, Tuple) else [expr]
+
+
+def post_order_visit(root: Expr, fvisit: Callable[[Expr], object]) -> None:
+    """Call `fvisit` on each distinct subexpression, after its children."""
+    for expr in post_order(root):
+        fvisit(expr)
+
+
+def all_vars(root: Expr) -> list[Var]:
+    """The variables that `root` binds, and then those that it takes from outside."""
+    return bound_vars(root) + free_vars(root)
+
+
+def all_global_vars(root: Expr) -> list[GlobalVar]:
+    """The functions of the module that `root` mentions, each once."""
+    return list(dict.fromkeys(expr for expr in post_order(root) if isinstance(expr, GlobalVar)))

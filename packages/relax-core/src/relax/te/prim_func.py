@@ -9,13 +9,14 @@ from typing import Any
 
 from relax import sym, tir
 from relax.errors import DTypeError, IRError, ShapeError
+from relax.printable import Printable
 from relax.sym import Dim
 from relax.te.guards import Guard, require
 from relax.te.tensor import Computed, Loops, Tensor, Written, compute, stages, symbols_of
 
 
 @dataclass(frozen=True, eq=False)
-class PrimFunc:
+class PrimFunc(Printable):
     """A pure function from `inputs` to `outputs`.
 
     A symbol that is a whole dimension of an input or output takes its value from there. The others
@@ -133,7 +134,9 @@ def rebuild(
 
 def create_prim_func(tensors: Sequence[Tensor | sym.Var]) -> PrimFunc:
     """A function of the placeholders among `tensors`, that computes the others. Symbols become scalars."""
+    from relax.te.bounds import check_bounds
+
     given = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
     func = PrimFunc.of([t for t in given if type(t) is Tensor], [t for t in given if type(t) is not Tensor])
     listed = [var for var in tensors if isinstance(var, sym.Var)]
-    return replace(func, scalars=tuple(dict.fromkeys([*listed, *func.scalars])))
+    return check_bounds(replace(func, scalars=tuple(dict.fromkeys([*listed, *func.scalars]))))

@@ -1,0 +1,53 @@
+"""Cutting a dataflow block where control flow stands in it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from relax.ir.expr import Binding, BindingBlock, DataflowBlock, DataflowVar, Expr, Function, If, SeqExpr, Var
+from relax.ir.traversal import used_vars
+
+
+def dataflow_blocks(bindings: Sequence[Binding]) -> list[BindingBlock]:
+    """The flat `bindings` as dataflow blocks, with each `If` in an ordinary block between them."""
+    runs = [(branch, list(run)) for branch, run in groupby(bindings, lambda b: isinstance(b.value, If))]
+    if not any(branch for branch, _ in runs):
+        return [DataflowBlock(bindings)]
+    home = {binding.var: position for position, (_, run) in enumerate(runs) for binding in run}
+    escaping = {
+        var
+        for position, (branch, run) in enumerate(runs)
+        for binding in run
+        for var in (binding.var, *used_vars(binding.value))
+        if isinstance(var, DataflowVar) and var in home and (branch or home[var] != position)
+    }
+    images: dict[Expr, Var] = {var: Var(var.name_hint, var.ty, var.origin) for var in escaping}
+    return [
+        (BindingBlock if branch else DataflowBlock)([_rebound(binding, images) for binding in run])
+        for branch, run in runs
+    ]
+
+
+def _rebound(binding: Binding, images: Mapping[Expr, Var]) -> Binding:
+    return replace(binding, var=images.get(binding.var, binding.var), value=_renamed(binding.value, images))
+
+
+def _renamed(expr: Expr, images: Mapping[Expr, Var]) -> Expr:
+    result: Expr
+    if isinstance(expr, Var):
+        return images.get(expr, expr)
+    if isinstance(expr, If):
+        result = If(*(_renamed(part, images) for part in (expr.cond, expr.true_branch, expr.false_branch)))
+    elif isinstance(expr, SeqExpr):
+        blocks = [type(block)([_rebound(b, images) for b in block.bindings]) for block in expr.blocks]
+        result = SeqExpr(blocks, _renamed(expr.body, images))
+    elif isinstance(expr, Function):
+        params = [images.get(param, param) for param in expr.params]
+        result = expr.replace(params=params, body=_renamed(expr.body, images))
+        result.is_normal = expr.is_normal
+    else:
+        result = expr.with_operands([_renamed(operand, images) for operand in expr.operands])
+    result._ty = expr._ty
+    return result

@@ -1,0 +1,14 @@
+"""What modules, functions, kernels and expressions share: they can be shown as source."""
+
+import pkgutil
+from typing import Any
+
+
+class Printable:
+    def script(self, **options: Any) -> str:
+        """This as Python source. `relax.script.to_source` tells the options."""
+        return str(pkgutil.resolve_name("relax.script:to_source")(self, **options))
+
+    def show(self, **options: Any) -> None:
+        """Print `script()`."""
+        print(self.script(**options))
