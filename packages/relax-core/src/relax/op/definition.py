@@ -76,6 +76,15 @@ class Operator(ir.Op, Generic[Result]):
             raise IRError(f"{self.name}: {error}") from None
         bound.apply_defaults()
         given = bound.arguments
+        for name, value in given.items():
+            if name not in self.operand_kinds:
+                given[name] = _plain(value)
+            elif (
+                type(value) in (bool, int, float)
+                and given.get("dtype")
+                and self.operand_kinds[name] != "shape"
+            ):
+                given[name] = np.array(value).astype(dtypes.to_numpy(dtypes.canonical(given["dtype"])))[()]
         leaves = [
             leaf
             for name, kind in self.operand_kinds.items()
@@ -136,7 +145,7 @@ class Operator(ir.Op, Generic[Result]):
                 given[name] = tuple(map(_tensor, arg)) if kind == "tensors" else _tensor(arg)
         if unknown := [name for name in attrs if name not in self.signature.parameters or name in given]:
             raise IRError(f"it has no attribute '{unknown[0]}'")
-        result = self.body(**given, **(self._defaults | dict(attrs)))
+        result = self.body(**given, **{**self._defaults, **attrs})
         return result if isinstance(result, Tensor) else tuple(result)
 
     def trace(self, call: ir.Call) -> Trace:
@@ -180,6 +189,15 @@ def _assume(ty: ir.Type, dtype: str, rank: int) -> ir.Type:
         if isinstance(ty, ir.TupleType)
         else ty
     )
+
+
+def _plain(attribute: Any) -> Any:
+    """An attribute without the `PrimValue` or `ShapeExpr` that may be around it."""
+    if isinstance(attribute, ir.PrimValue):
+        return attribute.value
+    if isinstance(attribute, ir.ShapeExpr):
+        return attribute.values
+    return tuple(map(_plain, attribute)) if isinstance(attribute, list | tuple) else attribute
 
 
 def _tensor(arg: Any) -> Tensor:

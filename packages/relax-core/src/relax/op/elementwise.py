@@ -1,5 +1,6 @@
 """Operators that work element by element, and broadcast."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,16 @@ def in_float32(formula: Callable[[tir.Expr], tir.Expr]) -> Callable[[tir.Expr], 
     return lambda x: formula(tir.widen(x)).astype(x.dtype)
 
 
+def _sign(x: tir.Expr) -> tir.Expr:
+    return tir.select(tir.isnan(x), x, (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
+
+
+def _log_add_exp(x1: tir.Expr, x2: tir.Expr) -> tir.Expr:
+    a, b = tir.widen(x1), tir.widen(x2)
+    rest = tir.select(a == b, math.log(2), tir.log1p(tir.exp(-tir.abs(a - b))))  # inf - inf is NaN
+    return tir.cast(tir.max(a, b) + rest, x1.dtype)
+
+
 add = _binary("add", "add", "The sum.")
 subtract = _binary("subtract", "sub", "The difference.")
 multiply = _binary("multiply", "mul", "The product.")
@@ -58,6 +69,13 @@ logical_or = _binary(
 logical_xor = _binary(
     "logical_xor", lambda a, b: a.astype("bool") ^ b.astype("bool"), "Whether just one is true."
 )
+bitwise_and = _binary("bitwise_and", "and", "The bits that are set in both.")
+bitwise_or = _binary("bitwise_or", "or", "The bits that are set in either.")
+bitwise_xor = _binary("bitwise_xor", "xor", "The bits that are set in just one.")
+left_shift = _binary("left_shift", "shl", "`x1 << x2`.")
+right_shift = _binary("right_shift", "shr", "`x1 >> x2`, which keeps the sign.")
+atan2 = _binary("atan2", "atan2", "The angle of the point `(x2, x1)`.")
+log_add_exp = _binary("log_add_exp", _log_add_exp, "`log(exp(x1) + exp(x2))`, without overflow.")
 
 negative = _unary("negative", lambda x: unary("neg", x), "The negation.")
 abs = _unary("abs", tir.abs, "The absolute value.")
@@ -72,6 +90,26 @@ cos = _unary("cos", tir.cos, "The cosine.")
 sigmoid = _unary("sigmoid", in_float32(tir.sigmoid), "The logistic function, `1 / (1 + exp(-x))`.")
 isnan = _unary("isnan", tir.isnan, "Whether the value is NaN.")
 logical_not = _unary("logical_not", lambda x: ~x.astype("bool"), "Whether the value is false.")
+bitwise_not = _unary("bitwise_not", lambda x: ~x, "Every bit flipped.")
+sign = _unary("sign", _sign, "-1, 0 or 1. NaN stays NaN.")
+square = _unary("square", lambda x: x * x, "`x * x`.")
+floor = _unary("floor", tir.floor, "Round down.")
+ceil = _unary("ceil", tir.ceil, "Round up.")
+round = _unary("round", tir.round, "Round to the nearest integer, and halves to the even one.")
+trunc = _unary("trunc", tir.trunc, "Round towards zero.")
+expm1 = _unary("expm1", tir.expm1, "`exp(x) - 1`, accurate near 0.")
+log1p = _unary("log1p", tir.log1p, "`log(1 + x)`, accurate near 0.")
+tan = _unary("tan", tir.tan, "The tangent.")
+asin = _unary("asin", tir.asin, "The inverse sine.")
+acos = _unary("acos", tir.acos, "The inverse cosine.")
+atan = _unary("atan", tir.atan, "The inverse tangent.")
+sinh = _unary("sinh", tir.sinh, "The hyperbolic sine.")
+cosh = _unary("cosh", tir.cosh, "The hyperbolic cosine.")
+asinh = _unary("asinh", tir.asinh, "The inverse hyperbolic sine.")
+acosh = _unary("acosh", tir.acosh, "The inverse hyperbolic cosine.")
+atanh = _unary("atanh", tir.atanh, "The inverse hyperbolic tangent.")
+isinf = _unary("isinf", tir.isinf, "Whether the value is infinite.")
+isfinite = _unary("isfinite", tir.isfinite, "Whether the value is neither infinite nor NaN.")
 
 
 @operator("astype")
@@ -94,3 +132,23 @@ def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Ten
     """Raise `x` to `min`, then lower it to `max`. NaN stays NaN."""
     x = x if min is None else maximum(x, min.astype(x.dtype))
     return x if max is None else minimum(x, max.astype(x.dtype))
+
+
+@operator("wrap_param")
+def wrap_param(data: Tensor, dtype: str = "float32") -> Tensor:
+    """Convert a weight to `dtype`."""
+    return astype(data, dtype)
+
+
+@operator("ewise_fma")
+def ewise_fma(x1: Tensor, x2: Tensor, x3: Tensor) -> Tensor:
+    """`x1 * x2 + x3`."""
+    same_dtype(x1, x2, x3)
+    return te.elementwise(tir.fma, x1, x2, x3, name="ewise_fma")
+
+
+@operator("masked_fill")
+def masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    """`x`, with `value` where `mask` holds."""
+    te.require_broadcast(mask.shape, x.shape)
+    return where(mask, value.astype(x.dtype), x)

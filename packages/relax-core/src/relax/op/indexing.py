@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from relax import dtypes, sym, te, tir
-from relax.errors import DTypeError, IRError
-from relax.op.definition import normalize_axes, normalize_axis, operator
-from relax.op.manipulation import replace_at, reshape
+from relax.errors import DTypeError, IRError, ShapeError
+from relax.op.definition import normalize_axes, normalize_axis, operator, require_equal, require_rank
+from relax.op.manipulation import axis_or_flat, replace_at, require_choice
 from relax.sym import Dim
 from relax.te import Tensor
 
@@ -82,8 +82,23 @@ def require_indices(indices: Tensor, size: Dim, what: str) -> None:
 
 def checked_index(index: tir.Expr, size: Dim, what: str) -> Dim:
     """An index from data, where a negative one counts from the end and one out of range fails the run."""
+    if not dtypes.is_signed(index.dtype):  # a huge uint64 must not wrap round to a valid negative index
+        return tir.checked(index, size, what)
     index = index.astype("int64")
     return tir.checked(tir.select((index < 0) & (index >= -size), index + size, index), size, what)
+
+
+def clamped(index: Dim | tir.Expr, size: Dim) -> Dim:
+    """The index below `size` that is nearest to `index`."""
+    return sym.maximum(sym.minimum(tir.as_index(index), size - 1), 0)
+
+
+def pick(values: Sequence[Dim | tir.Expr], which: Dim) -> tir.Expr:
+    """The entry `which` of a short list."""
+    chosen = tir.as_expr(values[-1] if values else 0)
+    for position, value in enumerate(values[:-1]):
+        chosen = tir.select(sym.equal(which, position), value, chosen)
+    return chosen
 
 
 @operator("take")
@@ -93,20 +108,129 @@ def take(x: Tensor, indices: Tensor, axis: int | None = None, mode: str = "fast"
     Negative indices count from the end. One that is out of range is an error, unless `mode` is "clip",
     "wrap" or "nan".
     """
-    if mode not in ("fast", "clip", "wrap", "nan"):
-        raise IRError(f"the mode must be fast, clip, wrap or nan, not {mode!r}")
-    if axis is None:
-        x, axis = reshape(x, (-1,)), 0
-    along = normalize_axis(axis, x.ndim)
+    require_choice(mode, ("fast", "clip", "wrap", "nan"), "the mode")
+    x, along = axis_or_flat(x, axis)
     size, stop = x.shape[along], along + indices.ndim
     require_indices(indices, size, "take")
 
     def element(*i: Dim) -> tir.Expr:
         raw = tir.as_index(indices[i[along:stop]])
-        index = checked_index(tir.as_expr(raw), size, "take") if mode == "fast" else raw % size
-        if mode in ("clip", "nan"):
-            index = sym.maximum(sym.minimum(raw, size - 1), 0)
+        if mode == "fast":
+            index = checked_index(indices[i[along:stop]], size, "take")
+        else:
+            index = raw % sym.maximum(size, 1) if mode == "wrap" else clamped(raw, size)
         value = x[(*i[:along], index, *i[stop:])]
         return tir.select(sym.equal(raw, index), value, float("nan")) if mode == "nan" else value
 
     return te.compute(replace_at(x.shape, along, *indices.shape), element, "take")
+
+
+@operator("dynamic_strided_slice")
+def dynamic_strided_slice(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
+    """Python's `[begin:end:stride]` along every dimension, with the numbers taken from integer vectors."""
+    for vector in (begin, end, strides):
+        require_indices(vector, 1, "the slice")
+        require_rank(vector, 1, "begin, end and strides")
+        require_equal(vector.shape[0], x.ndim, "the rank and the number of bounds")
+    sizes, steps = te.from_dims(x.shape), strides.astype("int64")
+
+    def position(bound: tir.Expr, step: tir.Expr, size: tir.Expr) -> tir.Expr:
+        low = -(step < 0).astype("int64")
+        return tir.as_expr(tir.min(tir.max(tir.select(bound < 0, bound + size, bound), low), size + low))
+
+    def length(first: tir.Expr, stop: tir.Expr, step: tir.Expr) -> tir.Expr:
+        valid = tir.checked(tir.select(step == 0, -1, 0), 1, "the stride of a slice is 0")
+        return tir.as_expr(tir.max(-((first - stop) // step), valid))
+
+    firsts, stops = (te.elementwise(position, bound.astype("int64"), steps, sizes) for bound in (begin, end))
+    lengths = te.elementwise(length, firsts, stops, steps)
+    shape = [te.size_from(te.scalar(lengths[axis]), "length") for axis in range(x.ndim)]
+    return te.compute(
+        shape, lambda *i: x[[firsts[a] + steps[a] * k for a, k in enumerate(i)]], "strided_slice"
+    )
+
+
+def require_element_indices(data: Tensor, indices: Tensor, axis: int, what: str) -> None:
+    """Insist that each of `indices`, put in place of its own position along `axis`, points into `data`."""
+    require_rank(indices, data.ndim, "the indices")
+    require_indices(indices, data.shape[axis], what)
+    for other in set(range(data.ndim)) - {axis}:
+        te.require(
+            indices.shape[other] <= data.shape[other],
+            f"the indices {indices.shape} are larger than the data {data.shape} in dimension {other}",
+        )
+
+
+@operator("gather_elements")
+def gather_elements(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """For each of `indices`, the element at the same position, but at that index along `axis`."""
+    axis = normalize_axis(axis, data.ndim)
+    require_element_indices(data, indices, axis, "gather_elements")
+    return te.compute(
+        indices.shape,
+        lambda *i: data[replace_at(i, axis, checked_index(indices[i], data.shape[axis], "gather_elements"))],
+        "gather_elements",
+    )
+
+
+def addressed_sizes(shape: Sequence[Dim], indices: Tensor, what: str) -> Sequence[Dim]:
+    """The leading sizes of `shape` that the vectors along the last dimension of `indices` point into."""
+    depth = indices.shape[-1] if indices.ndim else None
+    if not isinstance(depth, int) or depth > len(shape):
+        raise ShapeError(
+            f"the last size of the indices must be a fixed number up to {len(shape)}, not {depth}"
+        )
+    require_indices(indices, sym.product(shape[:depth]), what)
+    return shape[:depth]
+
+
+@operator("gather_nd")
+def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+    """The slices that the vectors along the last dimension of `indices` point at.
+
+    The first `batch_dims` dimensions are shared by `data` and `indices`.
+    """
+    if not 0 <= batch_dims < min(data.ndim, indices.ndim):
+        raise ShapeError(f"batch_dims is {batch_dims}, but must be below the ranks of data and indices")
+    for a, b in zip(data.shape[:batch_dims], indices.shape):
+        require_equal(a, b, "the batch sizes")
+    sizes, lead = addressed_sizes(data.shape[batch_dims:], indices, "gather_nd"), indices.ndim - 1
+
+    def element(*i: Dim) -> tir.Expr:
+        place = [checked_index(indices[(*i[:lead], k)], size, "gather_nd") for k, size in enumerate(sizes)]
+        return data[(*i[:batch_dims], *place, *i[lead:])]
+
+    return te.compute((*indices.shape[:-1], *data.shape[batch_dims + len(sizes) :]), element, "gather_nd")
+
+
+@operator("index_tensor")
+def index_tensor(data: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """Numpy's `data[indices[0], indices[1], ...]`, for integer tensors that broadcast together."""
+    if not 0 < len(indices) <= data.ndim:
+        raise ShapeError(f"it needs 1 to {data.ndim} tensors of indices, not {len(indices)}")
+    lead = te.broadcast_shapes(*[index.shape for index in indices])
+    for index, size in zip(indices, data.shape):
+        require_indices(index, size, "index_tensor")
+
+    def element(*i: Dim) -> tir.Expr:
+        raw = [te.broadcast_read(index, i[: len(lead)], lead) for index in indices]
+        return data[
+            (*(checked_index(k, size, "index_tensor") for k, size in zip(raw, data.shape)), *i[len(lead) :])
+        ]
+
+    return te.compute((*lead, *data.shape[len(indices) :]), element, "index_tensor")
+
+
+@operator("reverse_sequence")
+def reverse_sequence(data: Tensor, seq_lengths: Tensor, seq_axis: int = 1, batch_axis: int = 0) -> Tensor:
+    """Reverse the first `seq_lengths[b]` entries along `seq_axis`, for each `b` along `batch_axis`."""
+    along, batch = normalize_axes((seq_axis, batch_axis), data.ndim)
+    require_rank(seq_lengths, 1, "the lengths")
+    require_equal(seq_lengths.shape[0], data.shape[batch], "the batch and the number of lengths")
+
+    def element(*i: Dim) -> tir.Expr:
+        length = tir.checked(seq_lengths[i[batch]], data.shape[along] + 1, "a length of reverse_sequence")
+        source = tir.select(i[along] < length, length - 1 - i[along], i[along])
+        return data[replace_at(i, along, tir.as_index(source))]
+
+    return te.compute(data.shape, element, "reverse_sequence")

@@ -2,8 +2,8 @@
 
 from relax import dtypes, te, tir
 from relax.errors import ShapeError
-from relax.op.definition import operator, require_equal, same_dtype
-from relax.op.manipulation import permute_dims
+from relax.op.definition import operator, require_equal, require_rank, same_dtype
+from relax.op.manipulation import expand_dims, permute_dims
 from relax.sym import Dim
 from relax.te import Tensor
 
@@ -19,7 +19,7 @@ def matmul(x1: Tensor, x2: Tensor, out_dtype: str | None = None) -> Tensor:
     """The matrix product with numpy's rules: leading dimensions broadcast, and a vector gains one."""
     if x1.ndim == 0 or x2.ndim == 0:
         raise ShapeError("a scalar has no matrix product")
-    dtype = out_dtype or same_dtype(x1, x2)
+    dtype = dtypes.canonical(out_dtype) if out_dtype else same_dtype(x1, x2)
     depth = require_equal(x1.shape[-1], x2.shape[-2 if x2.ndim > 1 else 0], "the inner sizes")
     batch = te.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
     rows, columns = x1.shape[-2:-1], x2.shape[-1:] if x2.ndim > 1 else ()
@@ -38,3 +38,12 @@ def linear(data: Tensor, weight: Tensor, bias: Tensor | None = None, out_dtype: 
     """`data @ weight.T + bias`."""
     product: Tensor = matmul(data, permute_dims(weight), out_dtype)
     return product if bias is None else product + bias
+
+
+@operator("outer")
+def outer(x1: Tensor, x2: Tensor) -> Tensor:
+    """The products of each element of one vector with each of another."""
+    same_dtype(x1, x2)
+    for vector in (x1, x2):
+        require_rank(vector, 1, "each operand")
+    return expand_dims(x1, 1) * x2

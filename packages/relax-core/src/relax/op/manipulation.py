@@ -1,6 +1,6 @@
 """Operators that rearrange elements. Nearly all of them fold into the indexing of another kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate, pairwise
 
 from relax import sym, te, tir
@@ -21,6 +21,11 @@ from relax.te import Tensor
 def replace_at(values: Sequence[Dim], axis: int, *new: Dim) -> tuple[Dim, ...]:
     """`values` with the entry at `axis` replaced by any number of others."""
     return (*values[:axis], *new, *values[axis + 1 :])
+
+
+def require_choice(value: str, choices: Collection[str], what: str) -> None:
+    if value not in choices:
+        raise IRError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 def require_sizes(shape: Sequence[Dim]) -> tuple[Dim, ...]:
@@ -45,6 +50,17 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
     return te.compute(dims, lambda *i: x[sym.unravel(sym.ravel(i, dims), x.shape)], "reshape")
 
 
+@operator("flatten")
+def flatten(x: Tensor) -> Tensor:
+    """All elements as a vector."""
+    return reshape(x, (x.size,))
+
+
+def axis_or_flat(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """`x` and `axis` counted from the front, where None means the one axis of the flattened tensor."""
+    return (flatten(x), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
+
+
 @operator("permute_dims")
 def permute_dims(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """Reorder the dimensions: the result's `i`th is `axes[i]`. By default they are reversed."""
@@ -55,6 +71,12 @@ def permute_dims(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
         return x
     shape = [x.shape[axis] for axis in order]
     return te.compute(shape, lambda *i: x[tuple(i[order.index(a)] for a in range(x.ndim))], "permute_dims")
+
+
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
+    order.insert(destination % x.ndim, source % x.ndim)
+    return permute_dims(x, order)
 
 
 @operator("expand_dims")
@@ -145,3 +167,57 @@ def split(x: Tensor, indices_or_sections: int | Sequence[Dim], axis: int = 0) ->
     ]
     edges = [0, *inner, size]
     return tuple(window(x, axis, start, sym.maximum(stop - start, 0)) for start, stop in pairwise(edges))
+
+
+@operator("stack")
+def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new dimension."""
+    joined: Tensor = concat([expand_dims(tensor, axis) for tensor in tensors], axis)
+    return joined
+
+
+@operator("repeat")
+def repeat(data: Tensor, repeats: Dim, axis: int | None = None) -> Tensor:
+    """Each entry along `axis`, or of the flattened tensor, `repeats` times in a row."""
+    x, along = axis_or_flat(data, axis)
+    te.require(repeats >= 0, f"an entry cannot be repeated {repeats} times")
+    shape, divisor = replace_at(x.shape, along, x.shape[along] * repeats), sym.maximum(repeats, 1)
+    return te.compute(shape, lambda *i: x[replace_at(i, along, i[along] // divisor)], "repeat")
+
+
+@operator("tile")
+def tile(data: Tensor, repeats: Dim | Sequence[Dim]) -> Tensor:
+    """Copies of `data` side by side. The shorter of its shape and `repeats` gains leading ones."""
+    counts = require_sizes(repeats if isinstance(repeats, Sequence) else [repeats])
+    rank = max(data.ndim, len(counts))
+    sizes, counts = ((1,) * (rank - len(dims)) + dims for dims in (data.shape, counts))
+
+    def element(*i: Dim) -> tir.Expr:
+        index = [0 if sym.same(size, 0) else k % size for k, size in zip(i, sizes)]
+        return data[index[rank - data.ndim :]]
+
+    return te.compute([size * count for size, count in zip(sizes, counts)], element, "tile")
+
+
+@operator("flip")
+def flip(data: Tensor, axis: Axes = None) -> Tensor:
+    """Reverse the order along `axis`, or along every dimension."""
+    axes = normalize_axes(axis, data.ndim)
+    return te.compute(
+        data.shape,
+        lambda *i: data[[data.shape[a] - 1 - k if a in axes else k for a, k in enumerate(i)]],
+        "flip",
+    )
+
+
+@operator("meshgrid")
+def meshgrid(tensors: Sequence[Tensor], indexing: str = "ij") -> tuple[Tensor, ...]:
+    """Each vector, stretched along the dimensions of all the others. "xy" swaps the first two dimensions."""
+    require_choice(indexing, ("ij", "xy"), "indexing")
+    if any(tensor.ndim > 1 for tensor in tensors):
+        raise ShapeError("it needs vectors or scalars")
+    vectors, places = [flatten(tensor) for tensor in tensors], list(range(len(tensors)))
+    if indexing == "xy":
+        places[:2] = reversed(places[:2])
+    shape = [vectors[place].size for place in places]
+    return tuple(te.compute(shape, lambda *i: v[i[place]], "meshgrid") for v, place in zip(vectors, places))

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from relax import dtypes, sym, te, tir
-from relax.op.definition import Axes, normalize_axes, operator
+from relax.op.definition import Axes, Shape, normalize_axes, operator
+from relax.op.elementwise import sqrt
+from relax.op.manipulation import reshape
 from relax.sym import Dim
 from relax.te import Tensor
 
@@ -66,3 +68,38 @@ def variance(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     wide = x.astype(dtypes.arithmetic(x.dtype))
     centred = wide - mean(wide, axis, keepdims=True)
     return mean(centred * centred, axis, keepdims).astype(x.dtype)
+
+
+@operator("std")
+def std(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The square root of the variance."""
+    return sqrt(variance(x.astype(dtypes.arithmetic(x.dtype)), axis, keepdims)).astype(x.dtype)
+
+
+@operator("collapse_sum_to")
+def collapse_sum_to(data: Tensor, shape: Shape) -> Tensor:
+    """Add up `data` over the dimensions along which a tensor of `shape` would be stretched to it."""
+    te.require_broadcast(shape, data.shape)
+    sizes = (1,) * (data.ndim - len(shape)) + tuple(shape)
+    stretched = [a for a, size in enumerate(sizes) if sym.same(size, 1) and not sym.same(data.shape[a], 1)]
+    total = sum(data, stretched, keepdims=True) if stretched else data
+    for axis, size in enumerate(sizes):
+        if not sym.same(size, total.shape[axis]):
+            total = _collapse_if_one(total, axis, size)
+    return reshape(total, shape)
+
+
+def _collapse_if_one(x: Tensor, axis: int, size: Dim) -> Tensor:
+    """Bring `axis` to `size`, which is either its own size or, as only the run will tell, 1."""
+
+    def element(*i: Dim) -> tir.Expr:
+        k = te.reduce_axis(x.shape[axis] - size + 1)
+        return te.sum(x[(*i[:axis], i[axis] + k, *i[axis + 1 :])], k)
+
+    return te.compute((*x.shape[:axis], size, *x.shape[axis + 1 :]), element, "collapse_sum")
+
+
+@operator("collapse_sum_like")
+def collapse_sum_like(data: Tensor, collapse_target: Tensor) -> Tensor:
+    """`collapse_sum_to` the shape of `collapse_target`."""
+    return collapse_sum_to(data, collapse_target.shape)

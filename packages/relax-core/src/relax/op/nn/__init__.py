@@ -1,28 +1,100 @@
 """The operators of neural networks."""
 
-from relax.op.nn.activation import gelu, gelu_tanh, log_softmax, relu, silu, softmax
+from relax.op.nn.activation import (
+    dropout,
+    elu,
+    gelu,
+    gelu_tanh,
+    leaky_relu,
+    leakyrelu,
+    log_softmax,
+    prelu,
+    relu,
+    relu6,
+    selu,
+    silu,
+    softmax,
+    softplus,
+)
 from relax.op.nn.attention import attention
-from relax.op.nn.convolution import conv1d, conv2d, conv3d
-from relax.op.nn.normalization import layer_norm, rms_norm
-from relax.op.nn.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
+from relax.op.nn.convolution import (
+    conv1d,
+    conv1d_transpose,
+    conv2d,
+    conv2d_transpose,
+    conv3d,
+    conv3d_transpose,
+)
+from relax.op.nn.fully_connected import batch_flatten, bias_add, dense
+from relax.op.nn.loss import cross_entropy_with_logits, nll_loss
+from relax.op.nn.normalization import batch_norm, group_norm, instance_norm, layer_norm, lrn, rms_norm
+from relax.op.nn.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    argmax_pool1d,
+    argmax_pool2d,
+    argmax_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+from relax.op.nn.spatial import pad, pixel_shuffle
 
 __all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "argmax_pool1d",
+    "argmax_pool2d",
+    "argmax_pool3d",
     "attention",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "batch_flatten",
+    "batch_norm",
+    "bias_add",
     "conv1d",
+    "conv1d_transpose",
     "conv2d",
+    "conv2d_transpose",
     "conv3d",
+    "conv3d_transpose",
+    "cross_entropy_with_logits",
+    "dense",
+    "dropout",
+    "elu",
     "gelu",
     "gelu_tanh",
+    "group_norm",
+    "instance_norm",
     "layer_norm",
+    "leaky_relu",
+    "leakyrelu",
     "log_softmax",
+    "lrn",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "nll_loss",
+    "pad",
+    "pixel_shuffle",
+    "prelu",
     "relu",
+    "relu6",
     "rms_norm",
+    "selu",
     "silu",
     "softmax",
+    "softplus",
 ]

@@ -2,9 +2,12 @@
 
 import math
 
-from relax import dtypes, te, tir
-from relax.op.definition import float_dtype, operator
+from relax import te, tir
+from relax.errors import IRError
+from relax.op.creation import ones_like
+from relax.op.definition import float_dtype, operator, same_dtype
 from relax.op.elementwise import exp, in_float32, log
+from relax.op.nn.normalization import along, widened
 from relax.op.statistics import max, sum
 from relax.te import Tensor
 
@@ -38,7 +41,7 @@ def silu(data: Tensor) -> Tensor:
 
 
 def _below_peak(data: Tensor, axis: int) -> Tensor:
-    wide = data.astype(dtypes.arithmetic(float_dtype(data)))
+    wide = widened(data)
     return wide - max(wide, axis, keepdims=True)
 
 
@@ -54,3 +57,60 @@ def log_softmax(data: Tensor, axis: int = -1) -> Tensor:
     """The logarithm of the softmax."""
     shifted = _below_peak(data, axis)
     return (shifted - log(sum(exp(shifted), axis, keepdims=True))).astype(data.dtype)
+
+
+@operator("nn.relu6")
+def relu6(data: Tensor) -> Tensor:
+    """`data`, clipped to lie between 0 and 6."""
+    return te.elementwise(lambda x: tir.min(tir.max(x, 0), 6), data, name="relu6")
+
+
+@operator("nn.leakyrelu")
+def leakyrelu(data: Tensor, alpha: float = 0.01) -> Tensor:
+    """`data`, times `alpha` where it is negative. Also named `leaky_relu`."""
+    float_dtype(data)
+    return te.elementwise(in_float32(lambda x: tir.select(x < 0, x * alpha, x)), data, name="leakyrelu")
+
+
+leaky_relu = leakyrelu
+
+
+@operator("nn.prelu")
+def prelu(data: Tensor, alpha: Tensor, axis: int = 1) -> Tensor:
+    """`data`, times its channel's entry of `alpha` where it is negative. The channels lie along `axis`."""
+    same_dtype(data, alpha)
+    return te.elementwise(
+        lambda x, a: tir.select(x < 0, x * a, x), data, along(alpha, axis, data), name="prelu"
+    )
+
+
+@operator("nn.elu")
+def elu(data: Tensor, alpha: float = 1.0) -> Tensor:
+    """`data` where it is positive, and `alpha * (exp(data) - 1)` elsewhere."""
+    return te.elementwise(in_float32(lambda x: tir.select(x > 0, x, tir.expm1(x) * alpha)), data, name="elu")
+
+
+@operator("nn.selu")
+def selu(data: Tensor) -> Tensor:
+    """The ELU, with the constants that keep activations at mean 0 and variance 1."""
+    return (elu(widened(data), 1.6732632423543772) * 1.0507009873554805).astype(data.dtype)
+
+
+@operator("nn.softplus")
+def softplus(data: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * data)) / beta`, or just `data` where `beta * data` is above `threshold`."""
+
+    def formula(x: tir.Expr) -> tir.Expr:
+        y = x * beta
+        return tir.select(y > threshold, x, (tir.max(y, 0) + tir.log1p(tir.exp(-abs(y)))) / beta)
+
+    float_dtype(data)
+    return te.elementwise(in_float32(formula), data, name="softplus")
+
+
+@operator("nn.dropout")
+def dropout(data: Tensor, rate: float = 0.5) -> tuple[Tensor, Tensor]:
+    """Dropout at inference: `data` as it is, and a mask of ones."""
+    if not 0 <= rate <= 1:
+        raise IRError(f"the rate must lie between 0 and 1, not {rate}")
+    return data, ones_like(data)

@@ -1,10 +1,14 @@
 """Convolution in one to three dimensions."""
 
-from relax import sym, te, tir
+import math
+from collections.abc import Sequence
+
+from relax import dtypes, sym, te, tir
 from relax.errors import IRError
 from relax.op.definition import Operator, require_equal, same_dtype
 from relax.op.linear_algebra import dot
-from relax.op.nn.sliding import Layout, Padding, Sizes, Sliding, spatial_axes
+from relax.op.manipulation import require_sizes
+from relax.op.nn.sliding import Layout, Padding, Sizes, Sliding, per_axis, spatial_axes
 from relax.sym import Dim
 from relax.te import Tensor
 
@@ -53,4 +57,91 @@ def _convolution(rank: int) -> Operator[Tensor]:
     return Operator(f"nn.conv{rank}d", convolution)
 
 
+def _contributions(
+    windows: Sliding, outputs: Sequence[Dim]
+) -> tuple[list[sym.Var], list[Dim], list[Dim], sym.Truth]:
+    """Reduction axes over the (tap, window) pairs that cover a position, those two, and which are real."""
+    axes, taps, places, conditions = [], [], [], []
+    for axis, output in enumerate(outputs):
+        stride, gap, at = windows.strides[axis], windows.dilation[axis], output + windows.before[axis]
+        # tap * gap must equal `at` modulo the stride, which holds for every period-th tap or for none.
+        shared = math.gcd(stride, gap)
+        period = stride // shared
+        k = te.reduce_axis(sym.ceildiv(windows.taps[axis], period), "tap")
+        first = at // shared * pow(gap // shared, -1, period) % period
+        axes.append(k)
+        taps.append(first + k * period)
+        places.append((at - first * gap) // stride - k * (gap // shared))
+        conditions += [sym.equal(at % shared, 0), taps[-1] < windows.taps[axis]]
+        conditions += [places[-1] >= 0, places[-1] < windows.sizes[axis]]
+    return axes, taps, places, sym.all_of(conditions)
+
+
+def _transposed_convolution(rank: int) -> Operator[Tensor]:
+    space = spatial_axes(rank)
+
+    def convolution(
+        data: Tensor,
+        weight: Tensor,
+        strides: Sizes = (1,) * rank,
+        padding: Padding = (0,) * 2 * rank,
+        output_padding: Padding = (0,) * rank,
+        dilation: Sizes = (1,) * rank,
+        groups: int = 1,
+        data_layout: str = "NC" + space,
+        kernel_layout: str = "IO" + space,
+        out_layout: str | None = None,
+        out_dtype: str | None = None,
+    ) -> Tensor:
+        """Add a copy of `weight`, scaled by each element of `data`, at every stride of the result.
+
+        `padding` is then cut off, and `output_padding` added at the end.
+        """
+        dtype = out_dtype or same_dtype(data, weight)
+        source, kernel = Layout(data_layout, "NC" + space), Layout(kernel_layout, "IO" + space)
+        result = Layout(out_layout or data_layout, "NC" + space)
+        batch, channels, *sizes = source.logical_shape(data)
+        inputs, filters, *taps = kernel.logical_shape(weight)
+        channels = require_equal(channels, inputs, "the channels of data and weight")
+        te.require(
+            groups > 0 and sym.equal(channels % groups, 0),
+            f"{channels} channels do not divide into {groups} groups",
+        )
+        windows, depth = Sliding.of(sizes, taps, strides, padding, dilation), channels // groups
+        extra = per_axis(output_padding, rank, "output_padding")
+        spans = windows.positions([size - 1 for size in sizes], [size - 1 for size in taps])
+        shape = require_sizes(
+            [s + 1 - a - b + e for s, a, b, e in zip(spans, windows.before, windows.after, extra)]
+        )
+
+        # One matrix product gives every tap's share, which spares multiplying by zeros between the strides.
+        def arrange(n: Dim, g: Dim, f: Dim, tap: Sequence[Dim], place: Sequence[Dim]) -> tuple[Dim, ...]:
+            return (n, g, f, *tap, *place) if result.text[-1] == "W" else (n, *place, g, *tap, f)
+
+        def share(*i: Dim) -> tir.Expr:
+            slots = arrange(0, 1, 2, range(3, 3 + rank), range(3 + rank, len(i)))
+            n, g, f, *rest = (i[slots.index(slot)] for slot in range(len(i)))
+            c = te.reduce_axis(depth, "c")
+            pixel = data[source.physical([n, g * depth + c, *rest[rank:]])]
+            return dot(
+                pixel, weight[kernel.physical([g * depth + c, f, *rest[:rank]])], c, dtypes.arithmetic(dtype)
+            )
+
+        shares = te.compute(arrange(batch, groups, filters, taps, sizes), share, "shares")
+
+        def element(*i: Dim) -> tir.Expr:
+            n, f, *outputs = result.logical(i)
+            axes, tap, place, real = _contributions(windows, outputs)
+            g, f = sym.unravel(f, (groups, filters))
+            return te.sum(shares[arrange(n, g, f, tap, place)], axes, where=real).astype(dtype)
+
+        return te.compute(
+            result.physical_shape([batch, groups * filters, *shape]), element, convolution.__name__
+        )
+
+    convolution.__name__ = f"conv{rank}d_transpose"
+    return Operator(f"nn.conv{rank}d_transpose", convolution)
+
+
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
+conv1d_transpose, conv2d_transpose, conv3d_transpose = map(_transposed_convolution, (1, 2, 3))

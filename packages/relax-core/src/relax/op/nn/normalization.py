@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from relax import dtypes
-from relax.op.definition import float_dtype, normalize_axes, operator
+from relax import dtypes, sym, te, tir
+from relax.errors import IRError
+from relax.op.definition import Axes, float_dtype, normalize_axes, normalize_axis, operator
 from relax.op.elementwise import rsqrt
-from relax.op.manipulation import broadcast_to, expand_dims, permute_dims
-from relax.op.statistics import mean
+from relax.op.manipulation import broadcast_to, expand_dims, permute_dims, replace_at, reshape
+from relax.op.statistics import mean, variance
+from relax.sym import Dim
 from relax.te import Tensor
 
 
@@ -27,6 +29,11 @@ def standardize(x: Tensor, axes: int | Sequence[int], epsilon: float) -> Tensor:
     return centred * rsqrt(mean(centred * centred, axes, keepdims=True) + epsilon)
 
 
+def _affine(y: Tensor, gamma: Tensor | None, beta: Tensor | None, axes: int | Sequence[int]) -> Tensor:
+    y = y if gamma is None else y * along(gamma, axes, y)
+    return y if beta is None else y + along(beta, axes, y)
+
+
 @operator("nn.layer_norm")
 def layer_norm(
     data: Tensor,
@@ -39,9 +46,7 @@ def layer_norm(
 ) -> Tensor:
     """Bring `data` to mean 0 and variance 1 over `axes`, then scale by `gamma` and shift by `beta`."""
     y = standardize(widened(data), axes, epsilon)
-    y = y * along(gamma, axes, y) if scale and gamma is not None else y
-    y = y + along(beta, axes, y) if center and beta is not None else y
-    return y.astype(data.dtype)
+    return _affine(y, gamma if scale else None, beta if center else None, axes).astype(data.dtype)
 
 
 @operator("nn.rms_norm")
@@ -52,3 +57,107 @@ def rms_norm(
     x = widened(data)
     y = x * rsqrt(mean(x * x, axes, keepdims=True) + epsilon)
     return (y if weight is None else y * along(weight, axes, y)).astype(data.dtype)
+
+
+@operator("nn.batch_norm")
+def batch_norm(
+    data: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    moving_mean: Tensor,
+    moving_var: Tensor,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+    momentum: float = 0.1,
+    training: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`data` standardised for each channel along `axis`, scaled and shifted; and the moving statistics.
+
+    Only with `training` are the batch's own mean and (biased) variance used, and the moving ones
+    brought a share `momentum` of the way towards them.
+    """
+    x, axis = widened(data), normalize_axis(axis, data.ndim)
+    centre, spread = moving_mean.astype(x.dtype), moving_var.astype(x.dtype)
+    if training:
+        others = [a for a in range(x.ndim) if a != axis]
+        centre, spread = mean(x, others), variance(x, others)
+        moving_mean, moving_var = (
+            (old.astype(x.dtype) * (1 - momentum) + new * momentum).astype(old.dtype)
+            for old, new in ((moving_mean, centre), (moving_var, spread))
+        )
+    factor = _affine(rsqrt(spread + epsilon), gamma if scale else None, None, 0)
+    y = _affine(x - along(centre, axis, x), factor, beta if center else None, axis)
+    return y.astype(data.dtype), moving_mean, moving_var
+
+
+def feature_axes(rank: int, channel_axis: int, axes: Axes) -> tuple[int, ...]:
+    """`axes` counted from the front, or by default all but the batch and the channels."""
+    channel = normalize_axis(channel_axis, rank)
+    found = tuple(a for a in range(1, rank) if a != channel) if axes is None else normalize_axes(axes, rank)
+    if channel in found:
+        raise IRError(f"the axes {axes} must not include the channels")
+    return found
+
+
+@operator("nn.group_norm")
+def group_norm(
+    data: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    num_groups: int,
+    channel_axis: int = 1,
+    axes: Axes = None,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+) -> Tensor:
+    """Standardise over `axes` and each group of channels, then scale and shift each channel.
+
+    By default, `axes` are all but the first and `channel_axis`.
+    """
+    over, channel = feature_axes(data.ndim, channel_axis, axes), channel_axis % data.ndim
+    channels = data.shape[channel]
+    te.require(
+        num_groups > 0 and sym.equal(channels % num_groups, 0),
+        f"{channels} channels do not divide into {num_groups} groups",
+    )
+    grouped = reshape(widened(data), replace_at(data.shape, channel, num_groups, channels // num_groups))
+    y = reshape(standardize(grouped, [channel + 1, *(a + (a > channel) for a in over)], epsilon), data.shape)
+    return _affine(y, gamma if scale else None, beta if center else None, channel).astype(data.dtype)
+
+
+@operator("nn.instance_norm")
+def instance_norm(
+    data: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    channel_axis: int = 1,
+    axes: Axes = None,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+) -> Tensor:
+    """`group_norm` with a group for each channel."""
+    y = standardize(widened(data), feature_axes(data.ndim, channel_axis, axes), epsilon)
+    return _affine(y, gamma if scale else None, beta if center else None, channel_axis).astype(data.dtype)
+
+
+@operator("nn.lrn")
+def lrn(
+    data: Tensor, size: int = 5, axis: int = 1, bias: float = 2.0, alpha: float = 1e-5, beta: float = 0.75
+) -> Tensor:
+    """Divide by `(bias + alpha * m) ** beta`, for the mean square m of `size` neighbours along `axis`."""
+    if size < 1:
+        raise IRError(f"the size must be at least 1, not {size}")
+    x, axis = widened(data), normalize_axis(axis, data.ndim)
+
+    def element(*i: Dim) -> tir.Expr:
+        k = te.reduce_axis(size)
+        at = i[axis] + k - (size - 1) // 2
+        neighbour = x[replace_at(i, axis, at)]
+        energy = te.sum(neighbour * neighbour, k, where=sym.all_of([at >= 0, at < x.shape[axis]]))
+        return tir.cast(x[i] * tir.power(energy * (alpha / size) + bias, -beta), data.dtype)
+
+    return te.compute(x.shape, element, "lrn")

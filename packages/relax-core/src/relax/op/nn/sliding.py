@@ -115,8 +115,12 @@ class Sliding:
         """Where a tap of a window lies in the padded tensor."""
         return tuple(o * s + t * d for o, s, t, d in zip(outputs, self.strides, taps, self.dilation))
 
+    def unpadded(self, positions: Sequence[Dim]) -> tuple[list[Dim], sym.Truth]:
+        """Where a position of the padded tensor lies in the data, and whether it does."""
+        spatial = [position - before for position, before in zip(positions, self.before)]
+        return spatial, sym.all_of(c for at, size in zip(spatial, self.sizes) for c in (at >= 0, at < size))
+
     def read(self, x: Tensor, layout: Layout, index: Sequence[Dim], fill: Any) -> tir.Expr:
         """The element of the padded `x` at (batch, channel, *position)."""
-        spatial = [position - before for position, before in zip(index[2:], self.before)]
-        inside = sym.all_of(c for at, size in zip(spatial, self.sizes) for c in (at >= 0, at < size))
+        spatial, inside = self.unpadded(index[2:])
         return tir.if_then_else(inside, x[layout.physical([*index[:2], *spatial])], fill)
