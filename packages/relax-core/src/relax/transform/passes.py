@@ -132,7 +132,7 @@ class FunctionPass(_CallbackPass):
 
 def is_sealed(func: ir.Function) -> bool:
     """Whether a function's body is closed to optimisation."""
-    return any((func.attrs or {}).get(key) for key in _LEAVE_ALONE)
+    return any(func.attrs.get(key) for key in _LEAVE_ALONE)
 
 
 class DataflowBlockPass(FunctionPass):

@@ -1,0 +1,336 @@
+"""The meaning of the patterns: a backtracking search, which recurses over the pattern and never the graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from relax import dtypes, ir
+from relax.errors import IRError
+from relax_patterns.dpl import constraints
+from relax_patterns.dpl import patterns as p
+from relax_patterns.dpl.graph import Graph, definitions_in, walk
+from relax_patterns.dpl.result import Hit, Match
+
+Ways: TypeAlias = Iterator[ir.Expr]
+"""Yields once for each way to match, with the bindings in place, the expression that the pattern names."""
+
+_COMMUTATIVE = ("add", "multiply")
+
+
+class Matcher:
+    """One attempt to match at one place. With `regroup`, `a * b / c` also matches `a * (b / c)`."""
+
+    def __init__(self, graph: Graph, *, regroup: bool) -> None:
+        self.graph, self.regroup = graph, regroup
+        self.bound: dict[p.DFPattern, Hit] = {}
+        self._steps: list[Match] = []
+        self._inner: dict[ir.Expr, ir.Expr] = {}
+        self._caller: ir.Call | None = None
+        self._hopeless: set[tuple[p.DFPattern, ir.Expr]] = set()
+        self._conflicts = 0
+
+    def matches(self, pattern: p.DFPattern, expr: ir.Expr) -> Iterator[Match]:
+        """Each way in which `expr` matches."""
+        for _ in self.visit(pattern, expr):
+            yield Match(self.graph, self.value_of(expr), dict(self.bound), tuple(self._steps))
+
+    def value_of(self, expr: ir.Expr) -> ir.Expr:
+        while True:
+            value = self._inner.get(expr) if self._inner else None
+            if value is None and isinstance(expr, ir.Var):
+                value = self.graph.definition(expr)
+            if value is None:
+                return expr
+            expr = value
+
+    def enter(self, scope: ir.Expr) -> ir.Expr:
+        """Let `scope`, if it has bindings, stand for its result."""
+        expr = scope
+        while isinstance(expr, ir.SeqExpr):
+            self._inner.update(definitions_in(expr))
+            self._inner[expr] = expr.body
+            expr = expr.body
+        return scope
+
+    def reject(self, pattern: p.DFPattern, value: ir.Expr, reason: str, *details: object) -> None:
+        """Hears why a pattern fails, as a format string and its arguments."""
+
+    def visit(self, pattern: p.DFPattern, expr: ir.Expr) -> Ways:
+        value = self.value_of(expr)
+        hit = self.bound.get(pattern)
+        if hit is not None:
+            if hit.value is value or self.graph.resolve(hit.value) == self.graph.resolve(value):
+                yield hit.named
+            else:
+                self._conflicts += 1
+                self.reject(pattern, value, "the same pattern has already matched {}", hit.value)
+            return
+        if (pattern, expr) in self._hopeless:
+            return
+        conflicts, found = self._conflicts, False
+        for named in (_MEANINGS.get(type(pattern)) or _inherited(pattern))(self, pattern, expr, value):
+            found = True
+            self.bound[pattern] = Hit(named, expr, value)
+            yield named
+            del self.bound[pattern]
+        # A failure counts for all later branches only if it owes nothing to this branch's bindings.
+        if not found and conflicts == self._conflicts and not isinstance(value, ir.Op):
+            self._hopeless.add((pattern, expr))
+
+    def _each(self, patterns: Sequence[p.DFPattern], exprs: Sequence[ir.Expr], named: ir.Expr) -> Ways:
+        if not patterns:
+            yield named
+            return
+        stack = [self.visit(patterns[0], exprs[0])]
+        while stack:
+            if next(stack[-1], None) is None:
+                stack.pop()
+            elif len(stack) == len(patterns):
+                yield named
+            else:
+                stack.append(self.visit(patterns[len(stack)], exprs[len(stack)]))
+
+    def _listed(
+        self, pattern: p.DFPattern, value: ir.Expr, parts: Sequence[p.DFPattern] | None, exprs: Sequence[Any]
+    ) -> Ways:
+        if parts is None or len(parts) == len(exprs):
+            return self._each(parts or (), exprs, value)
+        self.reject(pattern, value, "it has {} operands, not {}", len(exprs), len(parts))
+        return iter(())
+
+    def _wildcard(self, pattern: p.WildcardPattern, expr: ir.Expr, value: ir.Expr) -> Ways:
+        yield expr
+
+    def _var(self, pattern: p.VarPattern, expr: ir.Expr, value: ir.Expr) -> Ways:
+        if pattern.name and isinstance(expr, ir.Var) and expr.name_hint == pattern.name:
+            yield expr
+        elif not isinstance(value, ir.Var) or self.graph.lookup(value) is not None:
+            self.reject(pattern, value, "it is not an input variable")
+        elif pattern.name and value.name_hint != pattern.name:
+            self.reject(pattern, value, "it has another name")
+        else:
+            yield value
+
+    def _constant(self, pattern: p.ConstantPattern, expr: ir.Expr, value: ir.Expr) -> Ways:
+        if not isinstance(value, ir.Constant):
+            self.reject(pattern, value, "it is not a constant")
+        elif pattern.value is not None and not constraints.is_scalar(value, pattern.value):
+            self.reject(pattern, value, "it is not that scalar")
+        else:
+            yield value
+
+    def _expr(self, pattern: p.ExprPattern, expr: ir.Expr, value: ir.Expr) -> Ways:
+        if pattern.expr is value or self._equal(pattern.expr, value):
+            yield expr if isinstance(pattern.expr, ir.Var) else value
+        else:
+            self.reject(
+                pattern, value, "it is a different {}", "operator" if isinstance(value, ir.Op) else "value"
+            )
+
+    def _equal(self, wanted: ir.Expr, found: ir.Expr) -> bool:
+        pending, seen = [(wanted, found)], set()
+        while pending:
+            a, b = pair = tuple(map(self.value_of, pending.pop()))
+            if a == b or pair in seen:
+                continue
+            seen.add(pair)
+            if type(a) is not type(b) or isinstance(a, ir.Var | ir.Op):
+                return False
+            if not isinstance(a, ir.Call | ir.Tuple | ir.TupleGetItem):
+                if not ir.structural_equal(a, b):
+                    return False
+            elif len(a.operands) != len(b.operands) or any(
+                getattr(a, field, None) != getattr(b, field, None) for field in ("attrs", "ty_args", "index")
+            ):
+                return False
+            else:
+                pending.extend(zip(a.operands, b.operands))
+        return True
+
+    def _call(self, pattern: p.CallPattern, expr: ir.Expr, value: ir.Expr) -> Ways:
+        if not isinstance(value, ir.Call):
+            self.reject(pattern, value, "it is not a call")
+            return
+        operators, parts, args = pattern.root_operators, pattern.args, value.args
+        if operators is not None and value.op not in operators:
+            self.reject(pattern, value, "it calls {}", value.op)
+            if self.regroup and not _is_integer(value):
+                for regrouped in _regroupings(pattern, value.op_name):
+                    yield from self.visit(regrouped, expr)
+            return
+        swaps = parts is not None and value.op_name in _COMMUTATIVE and len(parts) == 2 == len(args)
+        self._caller = value
+        for _ in self.visit(pattern.op, value.op):
+            yield from self._listed(pattern, value, parts, args)
+            if swaps and parts is not None and parts[0] is not parts[1] and args[0] is not args[1]:
+                yield from self._each(parts, args[::-1], value)
+            self._caller = value
+
+    def _tuple(self, pattern: p.TuplePattern, expr: ir.Expr, value: ir.Expr) -> Ways:
+        if isinstance(value, ir.Tuple):
+            yield from self._listed(pattern, value, pattern.fields, value.fields)
+        else:
+            self.reject(pattern, value, "it is not a tuple")
+
+    def _item(self, pattern: p.TupleGetItemPattern, expr: ir.Expr, value: ir.Expr) -> Ways:
+        if not isinstance(value, ir.TupleGetItem):
+            self.reject(pattern, value, "it is not a field of a tuple")
+        elif pattern.index not in (None, value.index):
+            self.reject(pattern, value, "it is field {}", value.index)
+        else:
+            yield from self._each([pattern.tuple_value], [value.tuple_value], value)
+
+    def _if(self, pattern: p.IfPattern, expr: ir.Expr, value: ir.Expr) -> Ways:
+        if isinstance(value, ir.If):
+            found = (value.cond, self.enter(value.true_branch), self.enter(value.false_branch))
+            yield from self._each((pattern.cond, pattern.true_branch, pattern.false_branch), found, value)
+        else:
+            self.reject(pattern, value, "it is not an If")
+
+    def _let(self, pattern: p.LetPattern, expr: ir.Expr, value: ir.Expr) -> Ways:
+        if isinstance(value, ir.Let):
+            found = (value.var, value.value, self.enter(value.body))
+            yield from self._each((pattern.var, pattern.value, pattern.body), found, value)
+        else:
+            self.reject(pattern, value, "it is not a Let")
+
+    def _function(self, pattern: p.FunctionPattern, expr: ir.Expr, value: ir.Expr) -> Ways:
+        if isinstance(value, ir.Function):
+            for _ in self._listed(pattern, value, pattern.params, value.params):
+                yield from self._each([pattern.body], [self.enter(value.body)], value)
+        else:
+            self.reject(pattern, value, "it is not a function")
+
+    def _either(self, pattern: p.AltPattern, expr: ir.Expr, value: ir.Expr) -> Ways:
+        yield from self.visit(pattern.left, expr)
+        yield from self.visit(pattern.right, expr)
+
+    def _constraint(self, pattern: p.ConstraintPattern, expr: ir.Expr, value: ir.Expr) -> Ways:
+        caller = self._caller
+        for named in self.visit(pattern.pattern, expr):
+            problem = constraints.violation(pattern, value, expr, caller)
+            if problem is None:
+                yield named
+            else:
+                self.reject(pattern, value, "{}", problem)
+
+    def _dominator(self, pattern: p.DominatorPattern, expr: ir.Expr, value: ir.Expr) -> Ways:
+        on_path: dict[ir.Expr, Match | None] = {}
+
+        def path_match(step: ir.Expr) -> Match | None:
+            if step not in on_path:
+                fresh = Matcher(self.graph, regroup=self.regroup)
+                fresh._inner = self._inner
+                on_path[step] = next(fresh.matches(pattern.path, step), None)
+            return on_path[step]
+
+        for named in self.visit(pattern.child, expr):
+            for candidate in self._upstream(value, path_match):
+                for _ in self.visit(pattern.parent, candidate):
+                    steps = self._between(pattern, self.value_of(candidate), value, path_match)
+                    if steps is not None:
+                        mark = len(self._steps)
+                        self._steps += steps
+                        yield named
+                        del self._steps[mark:]
+
+    def _inputs(self, value: ir.Expr) -> Sequence[ir.Expr]:
+        return value.args if isinstance(value, ir.Call) else value.operands
+
+    def _upstream(self, child: ir.Expr, path_match: Callable[[ir.Expr], Match | None]) -> Iterator[ir.Expr]:
+        """The candidates for a parent. Every computed operand leads to it, so one chain has them all."""
+        step = child
+        while True:
+            inputs = self._inputs(step)
+            computed = next((x for x in inputs if self.value_of(x).operands), None)
+            if computed is None:
+                yield from inputs
+                return
+            yield computed
+            if path_match(computed) is None:
+                return
+            step = self.value_of(computed)
+
+    def _between(
+        self,
+        pattern: p.DominatorPattern,
+        parent: ir.Expr,
+        child: ir.Expr,
+        path_match: Callable[[ir.Expr], Match | None],
+    ) -> list[Match] | None:
+        """The matches of `path` between the two, or None if `child` does not dominate `parent` that way."""
+        steps: dict[ir.Expr, Match] = {}
+        inside: Counter[ir.Expr] = Counter()
+        pending = [child]
+        while pending:
+            user = pending.pop()
+            inputs = [(x, v) for x in self._inputs(user) if (v := self.value_of(x)) is parent or v.operands]
+            if not inputs:
+                self.reject(pattern, child, "{} does not come from the parent {}", user, parent)
+                return None
+            for expr, value in inputs:
+                inside[value] += 1
+                if value is not parent and value not in steps:
+                    if (step := path_match(expr)) is None:
+                        self.reject(pattern, child, "{} is neither the parent nor fit for the path", value)
+                        return None
+                    steps[value] = step
+                    pending.append(value)
+        for value, count in inside.items():
+            if self.graph.uses[value] != count:
+                self.reject(pattern, child, "{} is also used elsewhere", value)
+                return None
+        order = walk(child, lambda user: [v for x in self._inputs(user) if (v := self.value_of(x)) in steps])
+        return [steps[value] for value in order if value is not child]
+
+
+_MEANINGS: dict[type, Callable[..., Ways]] = {
+    p.WildcardPattern: Matcher._wildcard,
+    p.VarPattern: Matcher._var,
+    p.ConstantPattern: Matcher._constant,
+    p.ExprPattern: Matcher._expr,
+    p.CallPattern: Matcher._call,
+    p.TuplePattern: Matcher._tuple,
+    p.TupleGetItemPattern: Matcher._item,
+    p.IfPattern: Matcher._if,
+    p.LetPattern: Matcher._let,
+    p.FunctionPattern: Matcher._function,
+    p.AltPattern: Matcher._either,
+    p.ConstraintPattern: Matcher._constraint,
+    p.DominatorPattern: Matcher._dominator,
+}
+
+
+def _inherited(pattern: p.DFPattern) -> Callable[..., Ways]:
+    kind = type(pattern)
+    for base in kind.__mro__:
+        if base in _MEANINGS:
+            return _MEANINGS[base]
+    raise IRError(f"{kind.__name__} is not a kind of pattern; `pattern.where(predicate)` adds a condition")
+
+
+def _is_integer(call: ir.Call) -> bool:
+    return call.op_name in ("multiply", "divide") and not dtypes.is_float(
+        getattr(call.ty, "dtype", None) or "float32"
+    )
+
+
+def _operands_of(pattern: p.DFPattern, name: str) -> Sequence[p.DFPattern]:
+    """The two operands, if `pattern` is a call of just this operator."""
+    if isinstance(pattern, p.CallPattern) and pattern.root_operators == frozenset([ir.Op.get(name)]):
+        return pattern.args if pattern.args is not None and len(pattern.args) == 2 else ()
+    return ()
+
+
+def _regroupings(pattern: p.CallPattern, found: str | None) -> Iterator[p.DFPattern]:
+    """`a * b / c` for a product that was found, and `a * (b / c)` for a quotient, written the other way."""
+    if found == "multiply" and (quotient := _operands_of(pattern, "divide")):
+        if product := _operands_of(quotient[0], "multiply"):
+            yield product[0] * (product[1] / quotient[1])
+            yield product[1] * (product[0] / quotient[1])
+    elif found == "divide" and (product := _operands_of(pattern, "multiply")):
+        for factor, other in (product, product[::-1]):
+            if quotient := _operands_of(other, "divide"):
+                yield factor * quotient[0] / quotient[1]

@@ -1,0 +1,152 @@
+"""`partition`: lifting each match into a function that stays where it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from relax import ir
+from relax_patterns.dpl import patterns as p
+from relax_patterns.dpl.editing import Editor, Region, edit_program
+
+_LITERALS = (ir.Op, ir.GlobalVar, ir.ExternFunc, ir.ShapeExpr, ir.PrimValue, ir.StringImm)
+
+
+def partition(
+    pattern: p.DFPattern,
+    expr: Any,
+    attrs: Mapping[str, Any] | None = None,
+    check: Callable[[Any], object] | None = None,
+) -> Any:
+    """Replace each match in an expression, a function or a module by a call of a function that computes it.
+
+    The functions get `attrs` and `PartitionedFromPattern`. `check(root)` can turn a match down. Matches never
+    overlap, and one whose inner value is used outside it is left alone.
+    """
+    checked = p.as_pattern(pattern)
+
+    def accept(region: Region, graph: Editor) -> bool:
+        return check is None or bool(check(region.nested()[0][region.match.root]))
+
+    def attrs_of(region: Region) -> dict[str, Any]:
+        return {**(attrs or {}), "PartitionedFromPattern": signature(region)}
+
+    return edit_program(expr, lambda root: lift_matches(checked, root, accept, attrs_of))
+
+
+def lift_matches(
+    pattern: p.DFPattern,
+    root: ir.Expr,
+    accept: Callable[[Region, Editor], bool],
+    attrs_of: Callable[[Region], Mapping[str, Any]],
+    *,
+    bind_constants: bool = False,
+) -> ir.Expr:
+    """Lift the matches that `accept` takes. With `bind_constants`, no constant becomes a parameter."""
+    editor = Editor(root)
+    ranks = {part: rank for rank, part in enumerate(_post_order(pattern, set()))}
+    lifted: dict[ir.Expr, tuple[ir.Function, list[ir.Expr]]] = {}
+    claimed: set[ir.Expr] = set()
+    for node in reversed(editor.nodes):
+        if node in claimed or not (node.operands or isinstance(node, ir.Let)):
+            continue
+        for match in editor.matches(pattern, node):
+            region = Region.of(match)
+            closed = len(editor.private_members(region)) == len(region.members) - 1
+            movable = all(map(ir.is_pure, region.members)) and claimed.isdisjoint(region.members)
+            if closed and movable and accept(region, editor):
+                claimed.update(region.members)
+                lifted[node] = _lift(region, ranks, attrs_of(region), bind_constants)
+                break
+    if not lifted:
+        return root
+
+    def replace(node: ir.Expr, rebuilt: ir.Expr) -> ir.Expr:
+        if node not in lifted:
+            return rebuilt
+        func, args = lifted[node]
+        return ir.Call(func, [editor.images.get(arg, arg) for arg in args])
+
+    return editor.rebuild(replace)
+
+
+def _post_order(pattern: p.DFPattern, seen: set[p.DFPattern]) -> Iterator[p.DFPattern]:
+    if pattern not in seen:
+        seen.add(pattern)
+        for _, part in pattern.parts():
+            yield from _post_order(part, seen)
+        yield pattern
+
+
+def _captured(expr: ir.Expr) -> list[ir.Var]:
+    """The outer variables that the branches or the body of `expr` use."""
+    if isinstance(expr, ir.If):
+        return ir.free_vars(ir.Tuple([expr.true_branch, expr.false_branch]))
+    return ir.free_vars(expr) if isinstance(expr, ir.Function | ir.Let) else []
+
+
+def _lift(
+    region: Region, ranks: Mapping[p.DFPattern, int], attrs: Mapping[str, Any], bind_constants: bool
+) -> tuple[ir.Function, list[ir.Expr]]:
+    """The function for a region, and the arguments to call it with."""
+    match, members = region.match, set(region.members)
+    hits = sorted(match.hits(), key=lambda item: ranks.get(item[0], len(ranks)))
+    kept = {hit.value for part, hit in hits if isinstance(part, p.ConstantPattern | p.ExprPattern)}
+
+    def stays(operand: ir.Expr) -> bool:
+        value = match.value_of(operand)
+        if isinstance(value, ir.Constant):
+            return bind_constants or value in kept
+        if isinstance(value, ir.Function):
+            return value is operand
+        return isinstance(value, _LITERALS) or (isinstance(value, ir.Tuple) and not value.fields)
+
+    operands = [operand for member in region.members for operand in member.operands]
+    scopes = [*region.members, *filter(stays, operands)]
+    operands += [var for scope in scopes for var in _captured(scope)]
+    inputs: dict[ir.Expr, ir.Expr] = {}
+    for operand in operands:
+        if match.value_of(operand) not in members and not stays(operand):
+            inputs.setdefault(match.value_of(operand), operand)
+    # Parameters follow the pattern, so that their order does not depend on which way an `add` was written.
+    order = list(dict.fromkeys([*(hit.value for _, hit in hits if hit.value in inputs), *inputs]))
+    inner: dict[ir.Expr, ir.Expr] = {}
+    params = [ir.Var(f"arg{index}", inputs[value].ty) for index, value in enumerate(order)]
+    inner.update(zip(order, params))
+
+    def inside(expr: ir.Expr) -> ir.Expr:
+        value = match.value_of(expr)
+        return inner[value] if value in inner else closed(value)
+
+    def closed(scope: ir.Expr) -> ir.Expr:
+        """`scope` with the outer variables that it captures replaced."""
+        if not isinstance(scope, ir.If | ir.Function | ir.Let):
+            return scope
+        captured: dict[ir.Expr, ir.Expr] = {var: inside(var) for var in _captured(scope)}
+        return Editor(scope).rebuild(lambda node, new: captured.get(node, new)) if captured else scope
+
+    for member in region.members:
+        operands = [inside(operand) for operand in member.operands]
+        if isinstance(member, ir.If):
+            inner[member] = closed(member.with_operands([ir.Tuple([])])).with_operands(operands)
+        else:
+            inner[member] = closed(member).with_operands(operands)
+    return ir.Function(params, inner[match.root], attrs=attrs), [inputs[value] for value in order]
+
+
+def signature(region: Region) -> str:
+    """The operations of a region in post-order, each followed by an underscore."""
+    parts = []
+    for member in region.members:
+        if isinstance(member, ir.Call) and isinstance(member.op, ir.Function):
+            parts += [_label(node) for node in ir.post_order(member.op.body) if node.operands]
+            parts.append("FunctionCall")
+        else:
+            parts.append(_label(member))
+    return "".join(f"{part}_" for part in parts)
+
+
+def _label(expr: ir.Expr) -> str:
+    if isinstance(expr, ir.Call):
+        return expr.op_name or "Call"
+    return f"TupleGetItem{expr.index}" if isinstance(expr, ir.TupleGetItem) else type(expr).__name__

@@ -1,0 +1,381 @@
+"""The patterns. They only describe; `matcher` gives them their meaning. They compare and hash by identity."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from relax import dtypes, ir
+from relax.errors import IRError
+
+PatternLike: TypeAlias = "DFPattern | ir.Expr | float | Sequence[PatternLike]"
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Any, PatternLike], CallPattern]:
+    def method(self: DFPattern, other: PatternLike) -> CallPattern:
+        return CallPattern(ir.Op.get(name), (other, self) if reflected else (self, other))
+
+    return method
+
+
+class DFPattern:
+    """A description of a dataflow graph, from its result towards its inputs."""
+
+    __iter__ = None  # Indexing makes a pattern for any index, so iteration would never end.
+
+    def __call__(self, *args: PatternLike | None) -> CallPattern:
+        """A call of what this pattern matches. `pattern(None)` takes any arguments."""
+        return CallPattern(self, None if len(args) == 1 and args[0] is None else args)
+
+    def __or__(self, other: PatternLike) -> AltPattern:
+        return AltPattern(self, other)
+
+    def __getitem__(self, index: int) -> DFPattern:
+        return TupleGetItemPattern(self, index)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+
+    def optional(self, option_constructor: Callable[[DFPattern], DFPattern]) -> AltPattern:
+        """This pattern, or what `option_constructor` builds around it. The longer one is tried first."""
+        return AltPattern(option_constructor(self), self)
+
+    def has_attr(self, attrs: Mapping[str, Any]) -> AttrPattern:
+        return AttrPattern(self, attrs)
+
+    def has_type(self, ty: ir.Type) -> TypePattern:
+        return TypePattern(self, ty)
+
+    has_struct_info = has_type
+
+    def has_dtype(self, dtype: Any) -> DataTypePattern:
+        return DataTypePattern(self, dtype)
+
+    def has_shape(self, shape: Iterable[Any]) -> ShapePattern:
+        return ShapePattern(self, shape)
+
+    def where(self, predicate: Callable[[Any], object]) -> PredicatePattern:
+        """This pattern, on values for which `predicate(value)` holds."""
+        return PredicatePattern(self, predicate)
+
+    def dominates(self, parent: DFPattern, path: DFPattern | None = None) -> DominatorPattern:
+        """This pattern, where all that comes from `parent` flows here through operations matching `path`."""
+        return DominatorPattern(parent, WildcardPattern() if path is None else path, self)
+
+    def match(self, expr: ir.Expr, var2val: Mapping[ir.Var, ir.Expr] | None = None) -> bool:
+        """Whether `expr` has this form. `var2val` gives the values of variables bound outside it."""
+        from relax_patterns.dpl import queries
+
+        return queries.match(self, expr, var2val)
+
+    def extract_matched_expr(
+        self, expr: ir.Expr, var2val: Mapping[ir.Var, ir.Expr] | None = None
+    ) -> Mapping[DFPattern, ir.Expr] | None:
+        """What each part of this pattern matches in `expr`, or None."""
+        from relax_patterns.dpl import queries
+
+        return queries.find_match(self, expr, var2val)
+
+    def explain(self, expr: ir.Expr, var2val: Mapping[ir.Var, ir.Expr] | None = None) -> str:
+        """Where and why `expr` does not match."""
+        from relax_patterns.dpl import queries
+
+        return queries.explain(self, expr, var2val)
+
+    def partition(
+        self,
+        expr: Any,
+        attrs: Mapping[str, Any] | None = None,
+        check: Callable[[Any], object] | None = None,
+    ) -> Any:
+        """`expr` with each match lifted into a function."""
+        from relax_patterns.dpl import partitioning
+
+        return partitioning.partition(self, expr, attrs, check)
+
+    def parts(self) -> Iterator[tuple[str, DFPattern]]:
+        """The patterns directly inside, each with its role, which is empty if it matches the same value."""
+        return iter(())
+
+    @cached_property
+    def root_operators(self) -> frozenset[ir.Op] | None:
+        """The operators that a match can end in, or None if it can be anything."""
+        return self._root_operators()
+
+    def _root_operators(self) -> frozenset[ir.Op] | None:
+        return None
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        raise NotImplementedError
+
+    def text(self, depth: int) -> str:
+        return self._text(lambda part: part.text(depth - 1)) if depth else "..."
+
+    def __repr__(self) -> str:
+        return self.text(6)
+
+
+def as_pattern(value: object) -> DFPattern:
+    if isinstance(value, DFPattern):
+        return value
+    if isinstance(value, ir.Expr):
+        return ExprPattern(value)
+    if isinstance(value, int | float):
+        return ConstantPattern(value)
+    if isinstance(value, list | tuple):
+        return TuplePattern(value)
+    raise IRError(f"{value!r} is not a pattern" + ("; call it to make one" if callable(value) else ""))
+
+
+def _patterns(values: Iterable[object] | None) -> tuple[DFPattern, ...] | None:
+    return None if values is None else tuple(map(as_pattern, values))
+
+
+def _listed(parts: Sequence[DFPattern] | None, inner: Callable[[DFPattern], str]) -> str:
+    return "..." if parts is None else ", ".join(map(inner, parts))
+
+
+def _numbered(role: str, parts: Sequence[DFPattern] | None) -> Iterator[tuple[str, DFPattern]]:
+    return ((f"{role} {index}", part) for index, part in enumerate(parts or ()))
+
+
+class WildcardPattern(DFPattern):
+    """Anything."""
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        return "*"
+
+
+@dataclass(eq=False, repr=False)
+class VarPattern(DFPattern):
+    """The variable called `name`. With no name, any variable that is not the result of a known binding."""
+
+    name: str = ""
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        return f"is_var({self.name!r})" if self.name else "is_var()"
+
+
+@dataclass(eq=False, repr=False)
+class ConstantPattern(DFPattern):
+    """A constant. With a `value`, a scalar that equals it."""
+
+    value: float | None = None
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        return "is_constant()" if self.value is None else repr(self.value)
+
+
+class ExprPattern(DFPattern):
+    """An expression that is structurally equal to `expr`."""
+
+    def __init__(self, expr: ir.Expr) -> None:
+        if not isinstance(expr, ir.Expr):
+            raise IRError(f"is_expr takes an expression, not {expr!r}")
+        self.expr = expr
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        return repr(self.expr)
+
+
+class CallPattern(DFPattern):
+    """A call. `args` is None for any arguments."""
+
+    def __init__(self, op: PatternLike, args: Iterable[PatternLike | None] | None) -> None:
+        self.op, self.args = as_pattern(op), _patterns(args)
+
+    def parts(self) -> Iterator[tuple[str, DFPattern]]:
+        yield "the operator", self.op
+        yield from _numbered("argument", self.args)
+
+    def _root_operators(self) -> frozenset[ir.Op] | None:
+        return _named_operators(self.op)
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        callee = repr(self.op.expr) if isinstance(self.op, ExprPattern) else inner(self.op)
+        return f"{callee}({_listed(self.args, inner)})"
+
+
+def _named_operators(pattern: DFPattern) -> frozenset[ir.Op] | None:
+    if isinstance(pattern, ExprPattern) and isinstance(pattern.expr, ir.Op):
+        return frozenset([pattern.expr])
+    if isinstance(pattern, AltPattern):
+        return _union(_named_operators(pattern.left), _named_operators(pattern.right))
+    return _named_operators(pattern.pattern) if isinstance(pattern, ConstraintPattern) else None
+
+
+def _union(a: frozenset[ir.Op] | None, b: frozenset[ir.Op] | None) -> frozenset[ir.Op] | None:
+    return None if a is None or b is None else a | b
+
+
+class TuplePattern(DFPattern):
+    """A tuple. `fields` is None for any fields."""
+
+    def __init__(self, fields: Iterable[PatternLike] | None) -> None:
+        self.fields = _patterns(fields)
+
+    def __getitem__(self, index: int) -> DFPattern:
+        return super().__getitem__(index) if self.fields is None else self.fields[index]
+
+    def parts(self) -> Iterator[tuple[str, DFPattern]]:
+        return _numbered("field", self.fields)
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        return f"[{_listed(self.fields, inner)}]"
+
+
+class TupleGetItemPattern(DFPattern):
+    """A field of a tuple. `index` is None for any."""
+
+    def __init__(self, tuple_value: PatternLike, index: int | None = None) -> None:
+        self.tuple_value = self.tuple = as_pattern(tuple_value)
+        self.index = index
+
+    def parts(self) -> Iterator[tuple[str, DFPattern]]:
+        yield "the tuple", self.tuple_value
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        return f"{inner(self.tuple_value)}[{'*' if self.index is None else self.index}]"
+
+
+class IfPattern(DFPattern):
+    """An `If`, with patterns for the results of its branches."""
+
+    def __init__(self, cond: PatternLike, true_branch: PatternLike, false_branch: PatternLike) -> None:
+        self.cond, self.true_branch, self.false_branch = map(as_pattern, (cond, true_branch, false_branch))
+
+    def parts(self) -> Iterator[tuple[str, DFPattern]]:
+        yield "the condition", self.cond
+        yield "the true branch", self.true_branch
+        yield "the false branch", self.false_branch
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        return f"is_if({_listed((self.cond, self.true_branch, self.false_branch), inner)})"
+
+
+class LetPattern(DFPattern):
+    """A `Let`."""
+
+    def __init__(self, var: PatternLike, value: PatternLike, body: PatternLike) -> None:
+        self.var, self.value, self.body = map(as_pattern, (var, value, body))
+
+    def parts(self) -> Iterator[tuple[str, DFPattern]]:
+        yield "the variable", self.var
+        yield "the value", self.value
+        yield "the body", self.body
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        return f"is_let({_listed((self.var, self.value, self.body), inner)})"
+
+
+class FunctionPattern(DFPattern):
+    """A function, with a pattern for its result. `params` is None for any parameters."""
+
+    def __init__(self, params: Iterable[PatternLike] | None, body: PatternLike) -> None:
+        self.params, self.body = _patterns(params), as_pattern(body)
+
+    def parts(self) -> Iterator[tuple[str, DFPattern]]:
+        yield from _numbered("parameter", self.params)
+        yield "the body", self.body
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        return f"FunctionPattern([{_listed(self.params, inner)}], {inner(self.body)})"
+
+
+class AltPattern(DFPattern):
+    """`left`, or else `right`."""
+
+    def __init__(self, left: PatternLike, right: PatternLike) -> None:
+        self.left, self.right = as_pattern(left), as_pattern(right)
+
+    def parts(self) -> Iterator[tuple[str, DFPattern]]:
+        yield "", self.left
+        yield "", self.right
+
+    def _root_operators(self) -> frozenset[ir.Op] | None:
+        return _union(self.left.root_operators, self.right.root_operators)
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        return f"({inner(self.left)} | {inner(self.right)})"
+
+
+class DominatorPattern(DFPattern):
+    """`child`, where all that comes from `parent` reaches it through operations that match `path`."""
+
+    def __init__(self, parent: PatternLike, path: PatternLike, child: PatternLike) -> None:
+        self.parent, self.path, self.child = map(as_pattern, (parent, path, child))
+
+    def parts(self) -> Iterator[tuple[str, DFPattern]]:
+        yield "the parent", self.parent
+        yield "the path", self.path
+        yield "", self.child
+
+    def _root_operators(self) -> frozenset[ir.Op] | None:
+        return self.child.root_operators
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        return f"dominates({_listed((self.parent, self.path, self.child), inner)})"
+
+
+class ConstraintPattern(DFPattern):
+    """`pattern`, with a condition on the value that it matches."""
+
+    def __init__(self, pattern: PatternLike, condition: str) -> None:
+        self.pattern, self.condition = as_pattern(pattern), condition
+
+    def parts(self) -> Iterator[tuple[str, DFPattern]]:
+        yield "", self.pattern
+
+    def _root_operators(self) -> frozenset[ir.Op] | None:
+        return self.pattern.root_operators
+
+    def _text(self, inner: Callable[[DFPattern], str]) -> str:
+        return f"{inner(self.pattern)}.{self.condition}"
+
+
+class TypePattern(ConstraintPattern):
+    """A value of this type, or of a more precise one."""
+
+    def __init__(self, pattern: PatternLike, ty: ir.Type) -> None:
+        if not isinstance(ty, ir.Type):
+            raise IRError(f"has_type takes a type such as TensorType(shape, dtype), not {ty!r}")
+        super().__init__(pattern, f"has_type({ty})")
+        self.type = ty
+
+
+class DataTypePattern(ConstraintPattern):
+    """A value with this element type."""
+
+    def __init__(self, pattern: PatternLike, dtype: Any) -> None:
+        self.dtype = dtypes.canonical(dtype)
+        super().__init__(pattern, f"has_dtype({self.dtype!r})")
+
+
+class ShapePattern(ConstraintPattern):
+    """A tensor of this shape. A dimension is an int, a symbolic integer, its text, or None for any."""
+
+    def __init__(self, pattern: PatternLike, shape: Iterable[Any]) -> None:
+        self.shape = tuple(shape)
+        super().__init__(pattern, f"has_shape({ir.ShapeType(self.shape).dims})")
+
+
+class AttrPattern(ConstraintPattern):
+    """A call, function or operator with these attributes."""
+
+    def __init__(self, pattern: PatternLike, attrs: Mapping[str, Any]) -> None:
+        if not isinstance(attrs, Mapping):
+            raise IRError(f"has_attr takes a dict of attributes, not {attrs!r}")
+        self.attrs = ir.Attrs(attrs)
+        super().__init__(pattern, f"has_attr({self.attrs})")
+
+
+class PredicatePattern(ConstraintPattern):
+    """A value for which a Python function holds."""
+
+    def __init__(self, pattern: PatternLike, predicate: Callable[[Any], object]) -> None:
+        super().__init__(pattern, f"where({getattr(predicate, '__name__', '...')})")
+        self.predicate = predicate
