@@ -1,6 +1,6 @@
 """Relax: a deep-learning compiler for models whose shapes are symbols."""
 
-from relax import errors, ir, op, sym, te, tir, transform
+from relax import errors, frontend, ir, op, sym, te, tir, transform
 from relax.errors import RelaxError
 from relax.ir import (
     BindingBlock,
@@ -70,6 +70,7 @@ __all__ = [
     "VarBinding",
     "const",
     "errors",
+    "frontend",
     "ir",
     "nn",
     "op",

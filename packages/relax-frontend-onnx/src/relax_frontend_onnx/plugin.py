@@ -1,1 +1,29 @@
-"""The entry point that core loads."""
+"""The plugin's entry module. Every start of Relax imports it, so it does not import onnx."""
+
+import os
+
+from relax.plugins import Frontend, hookimpl
+
+RELAX_API_VERSION = 1
+
+_OTHER_FORMATS = (".rlx", ".pt2", ".py")
+
+
+def _accepts(source: object) -> bool:
+    if isinstance(source, str | os.PathLike):
+        # ONNX files go by many names (.onnx, .pb, .txtpb, none in a cache), and reading one tells what it is.
+        return not os.fsdecode(source).lower().endswith(_OTHER_FORMATS)
+    return isinstance(source, bytes | bytearray | memoryview) or type(source).__name__ == "ModelProto"
+
+
+_KERNELS = {"slice": "dynamic:strided", "reduce": "dynamic:reduce"}
+
+
+@hookimpl
+def relax_operators() -> dict[str, str]:
+    return {f"onnx.{name}": f"relax_frontend_onnx.kernels.{place}" for name, place in _KERNELS.items()}
+
+
+@hookimpl
+def relax_frontends() -> dict[str, Frontend]:
+    return {"onnx": Frontend(_accepts, "relax_frontend_onnx.model:from_onnx")}

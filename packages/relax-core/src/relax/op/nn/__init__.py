@@ -45,6 +45,7 @@ from relax.op.nn.pooling import (
     max_pool2d,
     max_pool3d,
 )
+from relax.op.nn.quantized import matmul_nbits, quantized_matmul
 from relax.op.nn.spatial import pad, pixel_shuffle
 
 __all__ = [
@@ -83,6 +84,7 @@ __all__ = [
     "leakyrelu",
     "log_softmax",
     "lrn",
+    "matmul_nbits",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
@@ -90,6 +92,7 @@ __all__ = [
     "pad",
     "pixel_shuffle",
     "prelu",
+    "quantized_matmul",
     "relu",
     "relu6",
     "rms_norm",

@@ -1,0 +1,178 @@
+"""Emitting what the converters return: folded where it is small, and with a name for every size."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from relax import ir, op, sym, te
+from relax.errors import ShapeError, UnsupportedError
+from relax.op.core import tensor_to_shape
+from relax.op.definition import Operator
+from relax.sym import Dim
+from relax_frontend_onnx.flags import flag
+from relax_frontend_onnx.folding import fold
+from relax_frontend_onnx.limits import check_shape
+from relax_frontend_onnx.values import Symbolic
+
+_IDLE_IF_SAME_TYPE = ("astype", "reshape", "broadcast_to")
+
+
+class Builder:
+    """Builds one module. Everything but control flow goes into dataflow blocks."""
+
+    def __init__(self) -> None:
+        self.emitter = ir.BlockBuilder()
+        self._results: list[dict[object, ir.Expr]] = []
+        """For each open scope, what its nested expressions, checks and run-time integers became."""
+
+    @contextmanager
+    def scope(self, params: Sequence[ir.Var] = ()) -> Iterator[None]:
+        """Build the body of a function or a branch, which `close` ends."""
+        self._results.append({})
+        try:
+            with self.emitter.new_scope(params):
+                self.emitter.start_block(True)
+                yield
+        finally:
+            self._results.pop()
+
+    def close(self, result: ir.Expr) -> ir.SeqExpr:
+        operand = self.operand(result)
+        if self.emitter.scope.dataflow and any(isinstance(v, ir.DataflowVar) for v in ir.used_vars(operand)):
+            operand = self.emitter.emit_output(operand)
+        return self.emitter.close(operand)
+
+    @contextmanager
+    def outside_dataflow(self) -> Iterator[None]:
+        """End the open block for some control flow. All its variables stay usable."""
+        scope = self.emitter.scope
+        if scope.dataflow:
+            for binding in list(scope.blocks[-1][1]):
+                if isinstance(binding.var, ir.DataflowVar):
+                    scope.images[binding.var] = self.emitter.bind(binding.var, output=True)
+        self.emitter.start_block(False)
+        yield
+        self.emitter.start_block(True)
+
+    def _recall(self, key: object) -> ir.Expr | None:
+        return next((results[key] for results in reversed(self._results) if key in results), None)
+
+    def emit(self, expr: ir.Expr) -> ir.Expr:
+        """`expr` as a variable, a constant, a `Symbolic`, or a tuple of those."""
+        if isinstance(expr, ir.Tuple):
+            return expr.with_operands(list(map(self.emit, expr.fields)))
+        if isinstance(expr, ir.TupleGetItem):
+            return self.emit(expr.tuple_value)[expr.index]
+        if not isinstance(expr, ir.Call):
+            return expr
+        result = self._recall(expr)
+        if result is None:
+            call = expr.with_operands([expr.op, *map(self.emit, expr.args)])
+            assert isinstance(call, ir.Call)
+            result = fold(call)
+            result = self._results[-1][expr] = self._bind(call) if result is None else result
+        return result
+
+    def operand(self, expr: ir.Expr) -> ir.Expr:
+        """`expr` as the IR takes it for an operand."""
+        expr = self.emit(expr)
+        if isinstance(expr, ir.Tuple):
+            return expr.with_operands(list(map(self.operand, expr.fields)))
+        if isinstance(expr, Symbolic):
+            tensor = self._recall(expr)
+            if tensor is None:
+                tensor = self.emitter.bind(op.reshape(ir.ShapeExpr(list(expr.contents.flat)), expr.shape))
+                if expr.dtype != "int64":
+                    tensor = self.emitter.bind(op.astype(tensor, expr.dtype))
+                self._results[-1][expr] = tensor
+            expr = tensor
+        return self.emitter.scope.images.get(expr, expr) if isinstance(expr, ir.DataflowVar) else expr
+
+    def _bind(self, call: ir.Call) -> ir.Expr:
+        flat = call.with_operands([call.op, *map(self.operand, call.args)])
+        if call.op_name in _IDLE_IF_SAME_TYPE and flat.ty == call.args[0].ty:
+            return call.args[0]
+        assert isinstance(flat, ir.Call)
+        var = self.emitter.bind(flat)
+        traced = flat.op.trace(flat).outputs if isinstance(flat.op, Operator) else ()
+        return self.with_named_sizes(var, [output.shape for output in traced])
+
+    def with_named_sizes(self, var: ir.Var, formulas: Sequence[Sequence[Dim]] | None = None) -> ir.Expr:
+        """A tensor, or the fields of a tuple, with a new symbol for each unknown size.
+
+        Unknown sizes that have the same entry in `formulas` share their symbol.
+        """
+        symbols: dict[object, sym.Var] = {}
+
+        def named(value: ir.Var, position: int) -> ir.Expr:
+            ty = value.ty
+            if isinstance(ty, ir.TupleType):
+                return ir.Tuple([named(self.emitter.bind(value[i]), i) for i in range(len(ty.fields))])
+            if not isinstance(ty, ir.TensorType) or ty.dims is None:
+                return value
+            check_shape(ty.dims)
+            if ty.known is not None:
+                return value
+            keys = formulas[position] if formulas else [object() for _ in ty.dims]
+            dims = [
+                symbols.setdefault(key, self.symbol()) if dim is None else dim
+                for dim, key in zip(ty.dims, keys)
+            ]
+            return self.emitter.match_cast(value, ir.TensorType(dims, ty.dtype))
+
+        return named(var, 0)
+
+    def symbol(self, signed: bool = False) -> sym.Var:
+        return sym.Var(self.emitter.get_unique_name("value" if signed else "size"), signed=signed)
+
+    def read_integers(self, tensor: ir.Expr) -> tuple[Dim, ...]:
+        """Symbols for the elements of a tensor that is known only at run time."""
+        shape = self._recall(("integers", tensor))
+        if shape is None:
+            count = sym.product(tensor.shape)
+            if not isinstance(count, int):
+                raise UnsupportedError(f"a list of {count} integers would leave the rank open until run time")
+            check_shape([1] * (count // 2))
+            vector = self.operand(op.reshape(op.astype(tensor, "int64"), [count]))
+            ty = ir.ShapeType([self.symbol(signed=True) for _ in range(count)])
+            shape = self.emitter.match_cast(tensor_to_shape(vector), ty)
+            self._results[-1]["integers", tensor] = shape
+        assert isinstance(shape.ty, ir.ShapeType) and shape.ty.known is not None
+        return shape.ty.known
+
+    def sizes(self, dims: Sequence[Dim]) -> list[Dim]:
+        """`dims`, checked not to be negative, with a symbol for each that rests on run-time integers.
+
+        That keeps the expressions small which later shapes are built from.
+        """
+        involved = [any(var.signed for var in sym.free_vars(dim)) for dim in dims]
+        formulas = [dim for dim, chosen in zip(dims, involved) if chosen]
+        self.require(sym.all_of(dim >= 0 for dim in dims), "a size is negative")
+        if not formulas:
+            return list(dims)
+        symbols = [self.symbol() for _ in formulas]
+        self.emitter.match_cast(ir.ShapeExpr(formulas), ir.ShapeType(symbols))
+        return [symbols.pop(0) if chosen else dim for dim, chosen in zip(dims, involved)]
+
+    def require(self, cond: sym.Truth, message: str) -> None:
+        """Insist on `cond`: now if it can be decided, and otherwise when the model runs."""
+        cond = sym.simplify(cond)
+        if cond is False:
+            raise ShapeError(message)
+        if cond is not True and self._recall(cond) is None:
+            self._results[-1][cond] = self.emitter.match_cast(ir.ShapeExpr([flag(cond)]), ir.ShapeType([1]))
+
+    @contextmanager
+    def _keeping_guards(self) -> Iterator[None]:
+        with te.tracing() as guards:
+            yield
+        for guard in guards:
+            self.require(guard.cond, guard.message)
+
+    def broadcast(self, *shapes: Sequence[Dim]) -> tuple[Dim, ...]:
+        """The shape that all of `shapes` stretch to."""
+        with self._keeping_guards():
+            return te.broadcast_shapes(*shapes)
+
+    def require_broadcast(self, shape: Sequence[Dim], full: Sequence[Dim]) -> None:
+        with self._keeping_guards():
+            te.require_broadcast(shape, full)

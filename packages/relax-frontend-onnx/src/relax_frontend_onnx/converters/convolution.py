@@ -1,0 +1,82 @@
+"""Convolutions."""
+
+from typing import Any
+
+from relax import op, sym
+from relax.errors import ModelError, ShapeError
+from relax.ir import Expr, Op
+from relax.sym import Dim
+from relax_frontend_onnx.node import Node
+from relax_frontend_onnx.registry import Ints, converter
+from relax_frontend_onnx.windows import per_axis, split_padding, windows
+
+
+def per_channel(vector: Expr, like: Expr) -> Any:
+    """A vector with an entry for each channel of `like`, in a shape that broadcasts against it."""
+    return op.reshape(vector, [1, like.shape[1], *[1] * (len(like.shape) - 2)])
+
+
+def check_kernel(node: Node, weight: Expr, kernel_shape: Ints | None) -> None:
+    if kernel_shape:
+        message = f"kernel_shape is {list(kernel_shape)}, but the weight's shape is {weight.shape}"
+        if len(kernel_shape) != len(weight.shape) - 2:
+            raise ShapeError(message)
+        node.require(sym.all_of(map(sym.equal, kernel_shape, weight.shape[2:])), message)
+
+
+@converter("Conv")
+def conv(
+    node: Node,
+    x: Expr,
+    weight: Expr,
+    bias: Expr | None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Any:
+    check_kernel(node, weight, kernel_shape)
+    w = windows(x, weight.shape[2:], auto_pad, pads, strides, dilations)
+    y = Op.get(f"nn.conv{len(w.strides)}d")(x, weight, w.strides, w.padding, w.dilations, group)
+    return y if bias is None else y + per_channel(bias, y)
+
+
+@converter("ConvTranspose")
+def conv_transpose(
+    node: Node,
+    x: Expr,
+    weight: Expr,
+    bias: Expr | None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    output_padding: Ints | None = None,
+    output_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Any:
+    check_kernel(node, weight, kernel_shape)
+    w = windows(x, weight.shape[2:], auto_pad, pads, strides, dilations)
+    rank, padding = len(w.strides), w.padding
+    extra: list[Dim] = list(per_axis("output_padding", output_padding, rank, 0))
+    if output_shape or w.same:
+        if output_shape and len(output_shape) not in (rank, rank + 2):
+            raise ModelError(f"output_shape has {len(output_shape)} sizes for {rank} spatial dimensions")
+        sizes = x.shape[2:]
+        wanted = (
+            output_shape[-rank:] if output_shape else [size * step for size, step in zip(sizes, w.strides)]
+        )
+        full = [
+            (size - 1) * step + span + more
+            for size, step, span, more in zip(sizes, w.strides, w.spans, extra)
+        ]
+        padding = split_padding([sym.maximum(have - want, 0) for have, want in zip(full, wanted)], auto_pad)
+        if output_shape:
+            extra = [more + sym.maximum(want - have, 0) for more, have, want in zip(extra, full, wanted)]
+    y = Op.get(f"nn.conv{rank}d_transpose")(x, weight, w.strides, padding, extra, w.dilations, group)
+    return y if bias is None else y + per_channel(bias, y)

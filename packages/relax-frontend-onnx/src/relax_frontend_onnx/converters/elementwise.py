@@ -1,0 +1,105 @@
+"""Arithmetic, comparisons and logic, element by element."""
+
+from functools import reduce
+from typing import Any
+
+from relax import dtypes, op
+from relax.errors import DTypeError, ModelError
+from relax.ir import Expr, Op
+from relax_frontend_onnx.node import Node, one_of
+from relax_frontend_onnx.registry import converter
+
+_UNARY = {
+    **{name: name.lower() for name in ("Abs", "Ceil", "Floor", "Round", "Sign", "Sqrt", "Exp", "Log")},
+    **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sigmoid")},
+    **{name: name.lower() for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "Expm1", "Log1p")},
+    "Neg": "negative",
+    "Not": "logical_not",
+    "BitwiseNot": "bitwise_not",
+    "Relu": "nn.relu",
+}
+_BINARY = {
+    "Add": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Div": "divide",
+    "Equal": "equal",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Greater": "greater",
+    "GreaterOrEqual": "greater_equal",
+    "And": "logical_and",
+    "Or": "logical_or",
+    "Xor": "logical_xor",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+}
+_VARIADIC: dict[str, Any] = {"Sum": op.add, "Mean": op.add, "Max": op.maximum, "Min": op.minimum}
+
+
+@converter(*_UNARY)
+def unary(node: Node, x: Expr) -> Any:
+    return Op.get(_UNARY[node.op_type])(x)
+
+
+@converter(*_BINARY)
+def binary(node: Node, a: Expr, b: Expr) -> Any:
+    return Op.get(_BINARY[node.op_type])(a, b)
+
+
+@converter(*_VARIADIC)
+def variadic(node: Node, *inputs: Expr) -> Any:
+    if not inputs:
+        raise ModelError("it has no inputs")
+    result = reduce(lambda a, b: node.emit(_VARIADIC[node.op_type](a, b)), inputs)
+    return result / len(inputs) if node.op_type == "Mean" else result
+
+
+@converter("Erf")
+def erf(node: Node, x: Expr) -> Any:
+    return op.erf(x if dtypes.is_float(x.dtype) else x.astype("float64")).astype(x.dtype)
+
+
+@converter("Reciprocal")
+def reciprocal(node: Node, x: Expr) -> Any:
+    return 1 / x
+
+
+@converter("Pow")
+def power(node: Node, x: Expr, y: Expr) -> Any:
+    if x.dtype == y.dtype:
+        return x**y
+    if dtypes.is_integer(x.dtype):
+        common = "int64" if dtypes.is_integer(y.dtype) else "float64"
+    else:
+        common = dtypes.arithmetic(x.dtype)
+    return (x.astype(common) ** y.astype(common)).astype(x.dtype)
+
+
+@converter("Mod")
+def mod(node: Node, a: Expr, b: Expr, *, fmod: int = 0) -> Any:
+    return op.mod(a, b) if one_of("fmod", fmod, 0, 1) else op.floor_mod(a, b)
+
+
+@converter("BitShift")
+def bit_shift(node: Node, x: Expr, y: Expr, *, direction: str) -> Any:
+    return (op.left_shift if one_of("direction", direction, "LEFT", "RIGHT") == "LEFT" else op.right_shift)(
+        x, y
+    )
+
+
+@converter("Where", moves=True)
+def where(node: Node, condition: Expr, x: Expr, y: Expr) -> Any:
+    return op.where(condition, x, y)
+
+
+@converter("Clip")
+def clip(node: Node, x: Expr, min: Expr | None, max: Expr | None) -> Any:
+    if node.opset >= 11 and any(bound is not None and bound.dtype != x.dtype for bound in (min, max)):
+        raise DTypeError(f"the bounds must be {x.dtype}, like the input")
+    if min is None and max is None:
+        return x
+    return op.clip(
+        x, *(None if bound is None else op.reshape(bound, ()).astype(x.dtype) for bound in (min, max))
+    )

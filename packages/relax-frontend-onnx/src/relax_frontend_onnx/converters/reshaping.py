@@ -1,0 +1,114 @@
+"""Operators that change a tensor's shape, or the order of its dimensions."""
+
+from typing import Any
+
+from relax import op, sym
+from relax.errors import ModelError, ShapeError
+from relax.ir import Expr
+from relax.sym import Dim
+from relax_frontend_onnx.axes import are_fixed, marks, without_marked
+from relax_frontend_onnx.flags import choose, flag, pick
+from relax_frontend_onnx.node import Node, one_of
+from relax_frontend_onnx.registry import Ints, converter
+
+
+def _copy_zeros(node: Node, target: list[Dim], shape: tuple[Dim, ...]) -> list[Dim]:
+    """`target`, where a 0 stands for the size at that place in `shape`."""
+    if any(sym.same(size, 0) for size in target[len(shape) :]):
+        raise ShapeError(f"the 0 in {tuple(target)} has no size to copy from {shape}")
+    sizes, total = list(target), sym.product(shape)
+    for axis, (size, copied) in enumerate(zip(target, shape)):
+        if sym.same(size, copied):
+            continue
+        if isinstance(size, int) or sym.same(total, 0) or sym.exact_quotient(total, size) is None:
+            sizes[axis] = size + flag(sym.equal(size, 0)) * copied
+        else:
+            # A factor of the data's size is 0 only when the data is empty. The copy then gives a valid shape
+            # only if another size is 0 or open, and refusing that rare case keeps all other shapes simple.
+            others = sym.all_of(other > 0 for other in (*target[:axis], *target[axis + 1 :]))
+            node.require(
+                sym.any_of([size > 0, sym.equal(copied, 0), others]),
+                f"an empty tensor of shape {shape} cannot be reshaped to {tuple(target)} without allowzero",
+            )
+    return sizes
+
+
+@converter("Reshape", moves=True)
+def reshape(node: Node, data: Expr, shape: Expr, *, allowzero: int = 0) -> Any:
+    target = node.ints(shape)
+    if not allowzero:
+        target = _copy_zeros(node, target, data.shape)
+    if all(isinstance(size, int) or sym.nonnegative(size) for size in target):
+        return op.reshape(data, target)
+    is_open = [flag(sym.equal(size, -1)) for size in target]
+    node.require(sym.total(is_open) <= 1, "more than one size is -1")
+    given = node.builder.sizes([size + 2 * chosen for size, chosen in zip(target, is_open)])
+    share = sym.product(data.shape) // sym.maximum(sym.product(given), 1)
+    return op.reshape(data, node.builder.sizes([choose(c, share, size) for c, size in zip(is_open, given)]))
+
+
+@converter("Flatten", moves=True)
+def flatten(node: Node, x: Expr, *, axis: int = 1) -> Any:
+    if abs(axis) > len(x.shape):
+        raise ShapeError(f"the axis {axis} is out of range for rank {len(x.shape)}")
+    return op.reshape(x, [sym.product(x.shape[:axis]), sym.product(x.shape[axis:])])
+
+
+@converter("Squeeze", moves=True)
+def squeeze(node: Node, data: Expr, axes: Expr | None) -> Any:
+    listed = [] if axes is None else node.ints(axes)
+    if are_fixed(listed):
+        return op.squeeze(data, listed or None)
+    marked = marks(node, listed, len(data.shape))
+    ones = sym.all_of(sym.equal(mark * (size - 1), 0) for mark, size in zip(marked, data.shape))
+    node.require(ones, f"a dimension of {data.shape} that is to be removed is not 1")
+    return op.reshape(data, node.builder.sizes(without_marked(data.shape, marked, len(listed))))
+
+
+@converter("Unsqueeze", moves=True)
+def unsqueeze(node: Node, data: Expr, axes: Expr) -> Any:
+    listed = node.ints(axes)
+    if are_fixed(listed):
+        return op.expand_dims(data, listed)
+    new = marks(node, listed, len(data.shape) + len(listed))
+    sizes = [choose(mark, 1, pick(axis - sym.total(new[:axis]), data.shape)) for axis, mark in enumerate(new)]
+    return op.reshape(data, node.builder.sizes(sizes))
+
+
+@converter("Transpose", moves=True)
+def transpose(node: Node, data: Expr, *, perm: Ints | None = None) -> Any:
+    return op.permute_dims(data, range(len(data.shape))[::-1] if perm is None else perm)
+
+
+@converter("Expand", moves=True)
+def expand(node: Node, x: Expr, shape: Expr) -> Any:
+    return op.broadcast_to(x, node.builder.broadcast(x.shape, node.sizes(shape)))
+
+
+@converter("Tile", moves=True)
+def tile(node: Node, x: Expr, repeats: Expr) -> Any:
+    counts = node.sizes(repeats)
+    if len(counts) != len(x.shape):
+        raise ModelError(f"there are {len(counts)} repeats for {len(x.shape)} dimensions")
+    return op.tile(x, counts)
+
+
+@converter("Concat", moves=True)
+def concat(node: Node, *inputs: Expr, axis: int) -> Any:
+    return op.concat(inputs, axis)
+
+
+@converter("DepthToSpace", "SpaceToDepth")
+def rearrange_blocks(node: Node, x: Expr, *, blocksize: int, mode: str = "DCR") -> Any:
+    if len(x.shape) != 4 or blocksize < 1:
+        raise ShapeError(f"the shape {x.shape} cannot be rearranged in blocks of {blocksize}")
+    (n, c, h, w), b = x.shape, blocksize
+    depth_last = one_of("mode", mode, "DCR", "CRD") == "DCR"
+    if node.op_type == "SpaceToDepth":
+        blocks = op.reshape(x, [n, c, h // b, b, w // b, b])
+        order = [0, 3, 5, 1, 2, 4] if depth_last else [0, 1, 3, 5, 2, 4]
+        return op.reshape(op.permute_dims(blocks, order), [n, c * b * b, h // b, w // b])
+    c //= b * b
+    blocks = op.reshape(x, [n, b, b, c, h, w] if depth_last else [n, c, b, b, h, w])
+    order = [0, 3, 4, 1, 5, 2] if depth_last else [0, 1, 4, 2, 5, 3]
+    return op.reshape(op.permute_dims(blocks, order), [n, c, h * b, w * b])

@@ -1,0 +1,37 @@
+"""Decisions about symbolic integers, as symbolic integers that are 0 or 1."""
+
+from collections.abc import Sequence
+
+from relax import sym
+from relax.sym import Dim
+
+
+def flag(cond: sym.Truth) -> Dim:
+    """1 where `cond` holds, and 0 elsewhere."""
+    cond = sym.simplify(cond)
+    if not isinstance(cond, sym.Cond):
+        return int(cond)
+    if cond.op in ("and", "or"):
+        return (sym.minimum if cond.op == "and" else sym.maximum)(flag(cond.a), flag(cond.b))
+    gap = cond.b - cond.a
+    if cond.op in ("<", "<="):
+        return sym.minimum(sym.maximum(gap + (cond.op == "<="), 0), 1)
+    differ = sym.minimum(sym.maximum(gap, -gap, 0), 1)
+    return differ if cond.op == "!=" else 1 - differ
+
+
+def choose(chosen: Dim, then: Dim, otherwise: Dim) -> Dim:
+    """`then` where the flag `chosen` is 1."""
+    return chosen * then + (1 - chosen) * otherwise
+
+
+def pick(position: Dim, options: Sequence[Dim]) -> Dim:
+    """`options[position]`, or 0 if there is none."""
+    return sym.total(flag(sym.equal(position, i)) * option for i, option in enumerate(options))
+
+
+def truncated_quotient(a: Dim, b: Dim) -> Dim:
+    """`a / b` cut towards zero."""
+    if sym.nonnegative(b):
+        return a // b if sym.nonnegative(a) else sym.maximum(a, 0) // b - sym.maximum(-a, 0) // b
+    return choose(flag(b < 0), -1, 1) * truncated_quotient(a, sym.maximum(b, -b, 0))

@@ -1,0 +1,176 @@
+"""Working out small tensors on import: constants by their operator's definition, and shapes symbolically."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from relax import ir, sym, te
+from relax.errors import RelaxError
+from relax.op.definition import Operator, stand_in
+from relax_frontend_onnx.flags import choose, flag, truncated_quotient
+from relax_frontend_onnx.limits import MAX_FOLDED, MAX_SYMBOLIC
+from relax_frontend_onnx.values import Symbolic, contents_of, integers, objects
+
+_FOLLOWED = ("int64", "int32", "bool")
+"""The types that sizes fit in. Symbolic integers do not wrap."""
+
+
+def _slice(x: Any, axes: Any, begin: Any, end: Any, strides: Any, assume_inbound: bool) -> Any:
+    cuts = [slice(None)] * x.ndim
+    for axis, start, stop, step in zip(axes, begin, end, strides or [1] * len(axes), strict=True):
+        cuts[axis] = slice(start, stop, step)
+    return x[tuple(cuts)]
+
+
+def _broadcast_to(x: Any, shape: Any) -> Any:
+    if math.prod(map(operator.index, shape)) > MAX_FOLDED:
+        raise ValueError
+    return np.broadcast_to(x, shape)
+
+
+_MOVES: dict[str, Callable[..., Any]] = {
+    "reshape": lambda x, shape: x.reshape(shape),
+    "expand_dims": np.expand_dims,
+    "squeeze": np.squeeze,
+    "permute_dims": np.transpose,
+    "concat": lambda parts, axis: np.concatenate(parts, axis),
+    "take": lambda x, indices, axis, mode: np.take(x, indices, axis),
+    "strided_slice": _slice,
+    "broadcast_to": _broadcast_to,
+}
+"""The operators that only move elements, and so suit constants and symbols alike."""
+
+
+def _each(function: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*operands: Any) -> Any:
+        arrays = np.broadcast_arrays(*operands)
+        if arrays[0].size > MAX_SYMBOLIC:
+            raise ValueError
+        results = [function(*values) for values in zip(*(array.flat for array in arrays))]
+        return objects(results).reshape(arrays[0].shape)
+
+    return apply
+
+
+def _over_all(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def apply(x: Any, axis: Any, keepdims: bool) -> Any:
+        if x.ndim != 1 or axis not in (None, (0,), (-1,)):
+            raise ValueError
+        return objects([reduce(function, x)]).reshape((1,) if keepdims else ())
+
+    return apply
+
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "astype": lambda x, dtype: _each(lambda a: flag(a != 0))(x) if dtype == "bool" else x,
+    "add": _each(operator.add),
+    "subtract": _each(operator.sub),
+    "multiply": _each(operator.mul),
+    "divide": _each(truncated_quotient),
+    "floor_mod": _each(operator.mod),
+    "mod": _each(lambda a, b: a - truncated_quotient(a, b) * b),
+    "negative": _each(operator.neg),
+    "abs": _each(lambda a: sym.maximum(a, -a)),
+    "maximum": _each(sym.maximum),
+    "minimum": _each(sym.minimum),
+    "equal": _each(lambda a, b: flag(sym.equal(a, b))),
+    "less": _each(lambda a, b: flag(a < b)),
+    "less_equal": _each(lambda a, b: flag(a <= b)),
+    "greater": _each(lambda a, b: flag(a > b)),
+    "greater_equal": _each(lambda a, b: flag(a >= b)),
+    "logical_and": _each(sym.minimum),
+    "logical_or": _each(sym.maximum),
+    "logical_not": _each(lambda a: 1 - a),
+    "where": _each(choose),
+    "sum": _over_all(operator.add),
+    "prod": _over_all(operator.mul),
+    "max": _over_all(sym.maximum),
+    "min": _over_all(sym.minimum),
+}
+
+
+def _leaves(call: ir.Call) -> list[ir.Expr]:
+    return [leaf for arg in call.args for leaf in (arg.fields if isinstance(arg, ir.Tuple) else [arg])]
+
+
+def _operand(arg: ir.Expr, as_dims: bool) -> Any:
+    if isinstance(arg, ir.Tuple):
+        return [_operand(field, as_dims) for field in arg.fields]
+    if isinstance(arg, ir.Constant) and as_dims:
+        return arg.data.astype(np.int64).astype(object)
+    return arg.values if isinstance(arg, ir.ShapeExpr) else contents_of(arg)
+
+
+def _moved(call: ir.Call, name: str, tensors: list[ir.Expr]) -> ir.Expr | None:
+    data = tensors if name == "concat" else tensors[:1]
+    dtype, symbolic = data[0].dtype, any(isinstance(tensor, Symbolic) for tensor in data)
+    if any(tensor.dtype != dtype for tensor in data):
+        return None
+    first, *others = call.args
+    result = _MOVES[name](_operand(first, symbolic), *(_operand(arg, False) for arg in others), **call.attrs)
+    if not symbolic:
+        return ir.Constant(np.array(result, order="C"))
+    return integers(result, dtype) if objects(result).size <= MAX_SYMBOLIC else None
+
+
+def _calculated(call: ir.Call, name: str, tensors: list[ir.Expr]) -> ir.Expr | None:
+    ty = call.ty
+    if not isinstance(ty, ir.TensorType) or not {ty.dtype, *(t.dtype for t in tensors)} <= set(_FOLLOWED):
+        return None
+    result = _ARITHMETIC[name](*(_operand(arg, True) for arg in call.args), **call.attrs)
+    return integers(result, str(ty.dtype))
+
+
+def _evaluated(call: ir.Call, op: Operator[Any]) -> ir.Expr | None:
+    inputs: dict[te.Tensor, Any] = {}
+
+    def placeholder(arg: ir.Expr) -> Any:
+        if isinstance(arg, ir.Tuple):
+            return tuple(map(placeholder, arg.fields))
+        tensor = stand_in(arg.ty, "constant", set())
+        if isinstance(arg, ir.Constant):
+            inputs[tensor] = arg.data
+        return tensor
+
+    with te.tracing():
+        result = op.expand(list(map(placeholder, call.args)), call.attrs)
+    outputs = [result] if isinstance(result, te.Tensor) else result
+    for stage in te.stages(outputs):
+        if te.symbols_of(stage) or math.prod(max(int(size), 1) for size in stage.shape) > MAX_FOLDED:
+            return None
+    constants = [ir.Constant(np.array(array, order="C")) for array in te.evaluate(outputs, inputs)]
+    return constants[0] if isinstance(result, te.Tensor) else ir.Tuple(constants)
+
+
+def fold(call: ir.Call) -> ir.Expr | None:
+    """The result of a call on flat operands, if it can be known now and is small."""
+    tensors = [leaf for leaf in _leaves(call) if not isinstance(leaf, ir.ShapeExpr)]
+    for tensor in tensors:
+        contents = contents_of(tensor)
+        if contents is None or contents.size > MAX_FOLDED:
+            return None
+    if not isinstance(call.op, Operator):
+        return None
+    name = call.op.name
+    try:
+        if name in _MOVES and tensors:
+            return _moved(call, name, tensors)
+        if any(isinstance(tensor, Symbolic) for tensor in tensors):
+            if name == "split":
+                return _split(call)
+            return _calculated(call, name, tensors) if name in _ARITHMETIC else None
+        return _evaluated(call, call.op)
+    except (RelaxError, ValueError, IndexError, TypeError, ArithmeticError):
+        # It is not known after all, or invalid. The operator itself then says what is wrong.
+        return None
+
+
+def _split(call: ir.Call) -> ir.Expr:
+    whole = call.args[0]
+    cuts = list(map(operator.index, call.attrs.indices_or_sections))
+    parts = np.split(_operand(whole, True), cuts, call.attrs.axis)
+    return ir.Tuple([integers(part, whole.dtype) for part in parts])

@@ -1,0 +1,1 @@
+"""The operators that only ONNX needs. Importing them does not import onnx."""

@@ -1,0 +1,83 @@
+"""A whole ONNX model as a Relax module."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from relax import ir, plugins
+from relax.errors import InputError, ModelError, UnsupportedError
+from relax.ir.emitter import normal_function
+from relax_frontend_onnx import schemas
+from relax_frontend_onnx.files import ModelFile, Source, open_model
+from relax_frontend_onnx.graph import Frame, Importer
+from relax_frontend_onnx.interface import parameter
+from relax_frontend_onnx.values import Narrow, as_type, stored
+
+
+def _opsets(file: ModelFile) -> dict[str, int]:
+    opsets = schemas.opsets_of(file.proto.opset_import)
+    if not opsets:
+        raise ModelError(f"{file.label} is truncated or not an ONNX model: it imports no opset")
+    newest = onnx.defs.onnx_opset_version()
+    if opsets.get("", newest) > newest:
+        raise UnsupportedError(
+            f"{file.label} has opset {opsets['']}, but the installed onnx knows up to {newest}"
+        )
+    return opsets
+
+
+def from_onnx(
+    model: Source,
+    shape_dict: Mapping[str, Sequence[Any]] | None = None,
+    dtype_dict: str | Mapping[str, Any] | None = None,
+    keep_params_in_input: bool = False,
+) -> ir.IRModule:
+    """Import an ONNX model from a path, from bytes or from a ModelProto.
+
+    `shape_dict` and `dtype_dict` override the types of inputs by name. A size is a number, the name of a
+    symbol, or None for an open one. One dtype in place of `dtype_dict` serves the inputs that declare none.
+
+    Weights are constants, unless `keep_params_in_input` makes them further parameters of `main`, whose
+    values `relax.frontend.detach_params` gives.
+    """
+    return import_file(open_model(model), shape_dict or {}, dtype_dict or {}, keep_params_in_input)
+
+
+def import_file(
+    file: ModelFile, shapes: Mapping[str, Sequence[Any]], types: str | Mapping[str, Any], keep_params: bool
+) -> ir.IRModule:
+    graph, importer = file.proto.graph, Importer(file)
+    frame = Frame(importer, _opsets(file))
+    importer.refuse_unsupported()
+    constants = frame.constants(graph, file.detached)
+    inputs = {info.name: info for info in graph.input if info.name not in constants}
+    if not isinstance(types, Mapping):
+        types = {name: types for name, info in inputs.items() if not info.type.tensor_type.elem_type}
+    for name in (*shapes, *types):
+        if name not in inputs and name not in constants:
+            raise InputError(f"{file.label} has no input {name!r}{plugins.suggestion(name, inputs)}")
+    frame.values.update(constants)
+    params, attrs = [], dict[str, Any](global_symbol="main")
+    for name, info in inputs.items():
+        var, frame.values[name] = parameter(info, shapes.get(name), types.get(name))
+        params.append(var)
+    given = [frame.values[name] for name in inputs]
+    if keep_params:
+        # Small integer tensors are shapes and axes, without which the ranks in the graph would be unknown.
+        weights = {n: c for n, c in constants.items() if c.dtype != "int64" or len(c.shape) > 1}
+        attrs |= {"num_input": len(params), "params": [stored(weight) for weight in weights.values()]}
+        for name, weight in weights.items():
+            params.append(ir.Var(str(name), stored(weight).ty))
+            frame.values[name] = as_type(params[-1], weight.dtype)
+
+    with importer.builder.scope(params):
+        results = frame.outputs(graph)
+        outputs = [stored(result) for result in results]
+        body = importer.builder.close(outputs[0] if len(outputs) == 1 else ir.Tuple(outputs))
+    attrs["output_names"] = [str(info.name) for info in graph.output]
+    for key, values in (("input_dtypes", given), ("output_dtypes", results)):
+        if any(isinstance(value, Narrow) for value in values):
+            attrs[key] = [value.dtype if isinstance(value, Narrow) else None for value in values]
+    main = ir.remove_unused(normal_function(params, body, None, True, attrs))
+    return ir.IRModule({**importer.builder.emitter.functions, "main": main})

@@ -1,0 +1,118 @@
+"""Converters, and how a node's inputs and attributes become their arguments.
+
+A converter takes the `Node`, then the inputs by position, then the attributes by keyword. It returns a
+value, or one for each output. Whatever its signature does not name is refused, so nothing is ignored.
+An attribute that later opsets turned into an input arrives as that input, in the form of a constant.
+"""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from relax import ir
+from relax.errors import DTypeError, ModelError, UnsupportedError
+from relax_frontend_onnx.node import Node
+from relax_frontend_onnx.values import Narrow, Value
+
+Ints: TypeAlias = Sequence[int]
+Floats: TypeAlias = Sequence[float]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _test(hint: Any) -> Callable[[Any], bool]:
+    """A check that a value suits a type annotation."""
+    origin, parts = typing.get_origin(hint), [_test(part) for part in typing.get_args(hint)]
+    if origin in (typing.Union, types.UnionType):
+        return lambda value: any(part(value) for part in parts)
+    if origin in (Sequence, list):
+        return lambda value: isinstance(value, list) and all(map(parts[0], value))
+    return lambda value: hint is Any or isinstance(value, hint)
+
+
+@dataclass
+class Converter:
+    function: Callable[..., Any]
+    moves: bool = False
+    """Whether it only moves the elements of its inputs, and so serves types that it cannot calculate in."""
+
+    @cached_property
+    def _parameters(self) -> dict[str, tuple[inspect.Parameter, Callable[[Any], bool]]]:
+        hints = typing.get_type_hints(self.function)
+        parameters = list(inspect.signature(self.function).parameters.values())[1:]
+        return {p.name: (p, _test(hints.get(p.name, Any))) for p in parameters}
+
+    def __call__(
+        self, node: Node, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
+    ) -> list[Any]:
+        narrow = {value.dtype for value in inputs if isinstance(value, Narrow)} if self.moves else set()
+        if len(narrow) > 1:
+            raise DTypeError(f"the inputs are {' and '.join(sorted(narrow))}")
+        remaining = [value.bits if narrow and isinstance(value, Narrow) else value for value in inputs]
+        left, args, keywords = dict(attributes), [], dict[str, Any]()
+        for name, (parameter, suits) in self._parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                keywords, left = keywords | left, {}
+            elif parameter.kind is parameter.KEYWORD_ONLY:
+                if name in left:
+                    keywords[name] = left.pop(name)
+                    if not suits(keywords[name]):
+                        raise ModelError(f"the attribute '{name}' has the wrong type")
+                elif parameter.default is parameter.empty:
+                    raise ModelError(f"the attribute '{name}' is missing")
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                args += [_checked(value, suits, name) for value in remaining]
+                remaining = []
+            else:
+                value = remaining.pop(0) if remaining else None
+                if value is None and name in left:
+                    value = _as_input(name, left.pop(name))
+                args.append(_checked(value, suits, name))
+        if left:
+            raise UnsupportedError(f"the attribute '{next(iter(left))}' is not supported")
+        if any(value is not None for value in remaining):
+            raise UnsupportedError(f"it takes {len(args)} inputs, not {len(inputs)}")
+        result = self.function(node, *args, **keywords)
+        if isinstance(result, ir.Expr):
+            result = node.emit(result)
+        results = list(result) if isinstance(result, list | tuple | ir.Tuple) else [result]
+        return [Narrow(value, *narrow) for value in results] if narrow else results
+
+
+def _as_input(name: str, value: Any) -> ir.Expr:
+    numbers = value if isinstance(value, list) else [value]
+    if not all(isinstance(number, int | float) for number in numbers):
+        raise ModelError(f"the attribute '{name}' has the wrong type")
+    return ir.Constant(np.array(value, np.int64 if all(isinstance(n, int) for n in numbers) else np.float32))
+
+
+def _checked(value: Any, suits: Callable[[Any], bool], name: str) -> Any:
+    if suits(value):
+        return value
+    if value is None:
+        raise ModelError(f"the input '{name}' is missing")
+    if isinstance(value, Narrow):
+        raise UnsupportedError(f"the input '{name}' cannot be {value.dtype}")
+    kind = "tensor" if isinstance(value, ir.Expr) else type(value).__name__.removesuffix("Value").lower()
+    raise ModelError(f"the input '{name}' cannot be of the kind '{kind}'")
+
+
+CONVERTERS: dict[str, Converter] = {}
+"""By operator: "Relu", or "com.microsoft.Gelu" outside the standard's domain."""
+
+
+def converter(*names: str, moves: bool = False) -> Callable[[Function], Function]:
+    """Make the decorated function the converter of these operators."""
+
+    def register(function: Function) -> Function:
+        for name in names:
+            assert name not in CONVERTERS, f"{name} has two converters"
+            CONVERTERS[name] = Converter(function, moves)
+        return function
+
+    return register

@@ -1,0 +1,75 @@
+"""What the name of an ONNX value stands for while its graph is imported."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relax import dtypes, ir
+from relax.sym import Dim
+from relax_frontend_onnx.element_types import NARROW_BITS
+
+
+class Symbolic(ir.Expr):
+    """A small tensor whose elements are symbolic integers, with 0 and 1 for booleans.
+
+    It is no part of the IR: the builder works with its contents, or else replaces it by operators.
+    """
+
+    def __init__(self, contents: NDArray[np.object_], dtype: str) -> None:
+        self.contents = contents
+        self._ty = ir.TensorType(contents.shape, dtype)
+
+
+@dataclass(frozen=True)
+class Narrow:
+    """A tensor of one of the types in `NARROW_BITS`."""
+
+    bits: ir.Expr
+    dtype: str
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        return self.bits.shape
+
+
+Tensor: TypeAlias = ir.Expr | Narrow
+Value: TypeAlias = Tensor
+
+
+def as_type(stored: ir.Expr, dtype: str) -> Tensor:
+    """The tensor of `dtype` that `stored` holds."""
+    return Narrow(stored, dtype) if dtype in NARROW_BITS else stored
+
+
+def stored(tensor: Tensor) -> ir.Expr:
+    return tensor.bits if isinstance(tensor, Narrow) else tensor
+
+
+def objects(dims: Any) -> NDArray[np.object_]:
+    """An array of symbolic integers, from one or from a list."""
+    if isinstance(dims, np.ndarray):
+        return dims
+    listed = isinstance(dims, list | tuple)
+    array = np.empty(len(dims) if listed else 1, object)
+    for position, dim in enumerate(dims if listed else [dims]):
+        array[position] = dim
+    return array if listed else array.reshape(())
+
+
+def integers(dims: Any, dtype: str = "int64") -> ir.Expr:
+    """The tensor with these contents, which is a constant if no symbol is among them."""
+    contents = objects(dims)
+    if all(isinstance(dim, int) for dim in contents.flat):
+        return ir.Constant(contents.astype(np.int64).astype(dtypes.to_numpy(dtype)))
+    return Symbolic(contents, dtype)
+
+
+def contents_of(expr: ir.Expr) -> NDArray[Any] | None:
+    """The elements of a tensor, if they are known on import."""
+    return (
+        expr.data if isinstance(expr, ir.Constant) else expr.contents if isinstance(expr, Symbolic) else None
+    )

@@ -1,0 +1,78 @@
+"""Taking the weights out of a serialised model, so that protobuf neither parses nor copies them."""
+
+from collections.abc import Iterator
+
+from relax.errors import ModelError
+
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
+"""The field numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data."""
+
+_SMALL = 4096
+"""Smaller tensors stay with protobuf, which copies them to aligned memory."""
+
+_VARINT, _DELIMITED = 0, 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+
+
+def _read_varint(data: memoryview, position: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        if position >= len(data):
+            raise ModelError("it ends too early")
+        byte, position = data[position], position + 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, position
+    raise ModelError("it is not in protobuf's format")
+
+
+def _delimited(number: int, payload: bytes) -> bytes:
+    head, size = bytearray([number << 3 | _DELIMITED]), len(payload)
+    while size >= 0x80:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*head, size]) + payload
+
+
+def _split(message: memoryview, number: int) -> Iterator[tuple[bool, memoryview]]:
+    """The payloads of the field `number`, marked True, and the stretches of other fields between them."""
+    position = kept = 0
+    while position < len(message):
+        start = position
+        tag, position = _read_varint(message, position)
+        kind, size = tag & 7, 0
+        if tag < 8 or kind not in (_VARINT, _DELIMITED, *_FIXED_WIDTHS):
+            raise ModelError("it is not in protobuf's format")
+        if kind in _FIXED_WIDTHS:
+            size = _FIXED_WIDTHS[kind]
+        else:
+            value, position = _read_varint(message, position)
+            size = value if kind == _DELIMITED else 0
+        position += size
+        if position > len(message):
+            raise ModelError("it ends too early")
+        if tag == number << 3 | _DELIMITED:
+            yield False, message[kept:start]
+            yield True, message[position - size : position]
+            kept = position
+    yield False, message[kept:]
+
+
+def detach_weights(model: memoryview) -> tuple[bytes, list[memoryview | None]]:
+    """The model without the raw data of its large initialisers, and that data for each initialiser."""
+    weights: list[memoryview | None] = []
+
+    def tensor(message: memoryview) -> bytes:
+        weights.append(None)
+        if len(message) < _SMALL:
+            return bytes(message)
+        parts = list(_split(message, _RAW_DATA))
+        weights[-1] = next((part for found, part in reversed(parts) if found), None)
+        return b"".join(part for found, part in parts if not found)
+
+    def graph(message: memoryview) -> bytes:
+        parts = _split(message, _INITIALIZER)
+        return b"".join(_delimited(_INITIALIZER, tensor(part)) if found else part for found, part in parts)
+
+    rest = [_delimited(_GRAPH, graph(part)) if found else part for found, part in _split(model, _GRAPH)]
+    return b"".join(rest), weights
