@@ -13,15 +13,30 @@ RELAX_API_VERSION = 1
 @hookimpl
 def relax_passes() -> dict[str, str]:
     return {
+        "DeadCodeElimination": "relax.lowering.cleanup:dead_code_elimination",
+        "FoldConstant": "relax.lowering.cleanup:fold_constant",
+        "FuseOps": "relax.lowering.fuse:fuse_ops",
+        "FuseTIR": "relax.lowering.legalize:fuse_tir",
+        "InferType": "relax.lowering.cleanup:infer_type",
+        "InlineFunctions": "relax.lowering.shapes:inline_functions",
+        "LegalizeOps": "relax.lowering.legalize:legalize_ops",
+        "Normalize": "relax.lowering.cleanup:normalize",
         "PrintIR": "relax.transform.instruments:PrintIR",
+        "ResolveShapes": "relax.lowering.shapes:resolve_shapes",
+        "SplitKernels": "relax.lowering.legalize:split_kernels",
+        "StaticPlanBlockMemory": "relax.lowering.memory:static_plan_block_memory",
     }
 
 
 @hookimpl
 def relax_targets() -> dict[str, str]:
-    return {}
+    return {"numpy": "relax.runtime.numpy_target:NumpyBackend"}
 
 
 @hookimpl
-def relax_pipeline(pipeline: "PipelineBuilder") -> None:
-    pipeline.add("lower")
+def relax_pipeline(pipeline: "PipelineBuilder", target: str) -> None:
+    pipeline.add("prepare", "Normalize", "FoldConstant", "DeadCodeElimination")
+    pipeline.add("fuse", "InlineFunctions", "ResolveShapes", "DeadCodeElimination", "FuseOps")
+    # The reference evaluator takes a kernel stage by stage, and so does not share a fault of the inliner.
+    splitting = [] if target == "numpy" else ["SplitKernels"]
+    pipeline.add("lower", "FuseTIR", "LegalizeOps", *splitting, "StaticPlanBlockMemory")

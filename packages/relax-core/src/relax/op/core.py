@@ -39,8 +39,7 @@ def _tensor_to_shape(call: ir.Call) -> ir.Type:
 CALL_TIR = Builtin("call_tir", lambda call: call.ty_args[0])
 SHAPE_OF = Builtin("shape_of", _shape_of)
 TENSOR_TO_SHAPE = Builtin("tensor_to_shape", _tensor_to_shape)
-VIEW = Builtin("memory.view", lambda call: call.ty_args[0])
-"""The memory of a tensor under another shape of the same size. Lowering makes these of reshapes."""
+
 
 
 def call_tir(

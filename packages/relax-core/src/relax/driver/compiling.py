@@ -1,0 +1,60 @@
+"""From a model or a module to something that runs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from relax import ir, plugins, transform
+from relax.driver.model import Model
+from relax.errors import InputError, ModelError, PluginError
+from relax.runtime import Executable, Target
+from relax.runtime.assembler import assemble
+
+_EXTRAS = {"onnx": (".onnx", ".ort", "ModelProto"), "torch": (".pt2", ".pt", "ExportedProgram")}
+
+
+def build(
+    mod: ir.IRModule | ir.Function,
+    target: str | Target | None = None,
+    *,
+    pipeline: Callable[[ir.IRModule], ir.IRModule] | None = None,
+) -> Executable:
+    """Compile a module under the current `PassContext`. `pipeline` replaces the target's default passes."""
+    if isinstance(mod, ir.Function):
+        mod = ir.IRModule.from_expr(mod)
+    if not isinstance(mod, ir.IRModule):
+        raise InputError(
+            f"relax.build takes an IRModule, not {type(mod).__name__}; relax.compile imports models"
+        )
+    chosen = Target(target)
+    lowered = (pipeline or transform.default_pipeline(chosen))(mod)
+    return assemble(ir.normalize_module(lowered), chosen)
+
+
+def import_model(source: Any, **options: Any) -> ir.IRModule:
+    """A path, a ModelProto or an ExportedProgram as a module, by the frontend that accepts it."""
+    if isinstance(source, ir.IRModule | ir.Function):
+        return source if isinstance(source, ir.IRModule) else ir.IRModule.from_expr(source)
+    frontends = plugins.frontends()
+    for frontend in frontends.values():
+        if frontend.accepts(source):
+            mod: ir.IRModule = frontend.load(source, **options)
+            return mod
+    is_path = isinstance(source, str | os.PathLike)
+    name = os.fspath(source) if is_path else type(source).__name__
+    if is_path and not os.path.exists(source):
+        raise ModelError(f"{name} does not exist")
+    for extra, endings in _EXTRAS.items():
+        if extra not in frontends and name.lower().endswith(tuple(map(str.lower, endings))):
+            raise PluginError(f"the frontend for {name} is not installed; install the '{extra}' extra")
+    raise ModelError(
+        f"no frontend reads {name if is_path else f'a {name}'}. Installed: {', '.join(frontends) or 'none'}"
+    )
+
+
+def compile(source: Any, target: str | Target | None = None, **options: Any) -> Model:
+    """Import and compile a model, once for all its shapes. `options` go to the frontend."""
+    chosen = Target(target)
+    return Model(build(import_model(source, **options), chosen))

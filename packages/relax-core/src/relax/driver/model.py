@@ -1,0 +1,105 @@
+"""A compiled model, with named inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from relax import ir
+from relax.errors import InputError
+from relax.op.core import fields_of
+from relax.plugins import suggestion
+from relax.runtime import Device, Executable, VirtualMachine
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. A dimension is a number, or the text of a symbolic size; "?" is unknown."""
+
+    name: str
+    shape: tuple[int | str, ...] | None
+    dtype: str | None
+
+
+def _spec(name: str, ty: ir.Type | None) -> TensorSpec:
+    dims = ty.dims if isinstance(ty, ir.TensorType) else () if isinstance(ty, ir.PrimType) else None
+    sizes = tuple(dim if isinstance(dim, int) else "?" if dim is None else str(dim) for dim in dims or ())
+    return TensorSpec(name, None if dims is None else sizes, getattr(ty, "dtype", None))
+
+
+def _specs(
+    names: Sequence[str], params: Sequence[ir.Type | None], result: ir.Type, attrs: ir.Attrs
+) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+    fields = fields_of(result)
+    labels = attrs.get("output_names") or [f"output{index}" for index in range(len(fields))]
+    return tuple(map(_spec, names, params)), tuple(map(_spec, labels, fields))
+
+
+def signature(mod: ir.IRModule) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+    """The inputs and outputs of a module's main function."""
+    func = ir.normalize_module(mod)[_main(mod.entry_points())]
+    return _specs([p.name_hint for p in func.params], [p.ty for p in func.params], func.ret_ty, func.attrs)
+
+
+def _main(names: list[str]) -> str:
+    if "main" not in names and len(names) != 1:
+        raise InputError(
+            f"a model needs a function called 'main', but there is only: {', '.join(names) or 'nothing'}"
+        )
+    return "main" if "main" in names else names[0]
+
+
+class Model:
+    """The result of `relax.compile`. Many threads may call it at once."""
+
+    def __init__(self, exe: Executable, device: Device | None = None) -> None:
+        self.exe, self.vm = exe, VirtualMachine(exe, device)
+        self._name = _main(exe.get_global_symbols())
+        routine = exe.routines[self._name]
+        self._names, self._several = routine.names, isinstance(routine.result, ir.TupleType)
+        self.inputs, self.outputs = _specs(routine.names, routine.params, routine.result, routine.attrs)
+
+    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """The outputs for `inputs` by name, as numpy arrays in the model's order."""
+        if not isinstance(inputs, Mapping):
+            raise InputError(
+                f"run takes a dict of inputs by name, not {type(inputs).__name__}; or call model(...)"
+            )
+        return self._run(self._ordered(inputs))
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        """Like `run`, with inputs by position or keyword. A single output comes bare."""
+        if keywords or len(args) < len(self._names):
+            given = dict(zip(self._names, args))
+            if twice := [name for name in keywords if name in given]:
+                raise InputError(f"input '{twice[0]}' is given twice")
+            args = (*self._ordered(given | keywords), *args[len(self._names) :])
+        outputs = self._run(args)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _ordered(self, inputs: Mapping[str, Any]) -> list[Any]:
+        problems = [f"input '{name}' is missing" for name in self._names if name not in inputs]
+        problems += [
+            f"there is no input '{name}'{suggestion(str(name), self._names)}"
+            for name in inputs
+            if name not in self._names
+        ]
+        if problems:
+            raise InputError(
+                f"{'; '.join(problems)} (the model takes: {', '.join(self._names) or 'nothing'})"
+            )
+        return [inputs[name] for name in self._names]
+
+    def _run(self, args: Sequence[Any]) -> list[Any]:
+        result = self.vm.call(self._name, args)
+        return [self._host(value) for value in (result if self._several else [result])]
+
+    def _host(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return list(map(self._host, value))
+        return self.vm.runner.to_host(value) if self.vm.runner.is_tensor(value) else value
+
+    def __repr__(self) -> str:
+        outputs = ", ".join(spec.name for spec in self.outputs)
+        return f"Model({', '.join(self._names)} -> {outputs}; {self.exe.target})"

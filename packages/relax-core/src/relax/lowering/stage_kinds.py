@@ -1,0 +1,120 @@
+"""What kind of work a tensor expression is. Fusion and the schedules both go by this."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+
+from relax import sym, te, tir
+from relax.sym import Dim
+from relax.tir.ops import MATH
+
+_SHORT_DOT = 64
+"""A batched dot product of fewer terms, with no operand to reuse, is a window: packing would not pay."""
+
+
+class Kind(enum.Enum):
+    """The fusion classes, from the most freely fused to the least."""
+
+    VIEW = enum.auto()
+    """Each element is an element of another tensor, or a constant."""
+    SELECTION = enum.auto()
+    """Like a view, but position decides among several sources, as in padding and concatenation."""
+    MAP = enum.auto()
+    REDUCTION = enum.auto()
+    CONTRACTION = enum.auto()
+    ATTENTION = enum.auto()
+    LOOPS = enum.auto()
+
+
+def reductions(expr: tir.Expr) -> list[tir.Reduce]:
+    """The reductions in `expr`, outer ones first."""
+    return [node for node in tir.nodes(expr) if isinstance(node, tir.Reduce)]
+
+
+def is_product_sum(node: tir.Expr) -> bool:
+    """Whether `node` sums products over axes of fixed extents, with no reduction inside."""
+    if not isinstance(node, tir.Reduce) or node.op != "sum" or node.dtype == "bool":
+        return False
+    source = node.args[0]
+    fixed = all(
+        isinstance(v, sym.Var) and v.extent is None and v is not tir.FROM_DATA
+        for v in sym.free_vars(*node.dims)
+    )
+    return fixed and isinstance(source, tir.Prim) and source.op == "mul" and not reductions(source)
+
+
+def _quotient_only(operand: tir.Expr, axis: sym.Var) -> bool:
+    """Whether `operand` sees `axis` only divided by a number, as a grouped convolution sees its filter."""
+    atoms = [a for n in tir.nodes(operand) for d in n.dims for a in sym.atoms_of(d) if axis in a.vars]
+    return all(isinstance(a, sym.Apply) and a.op == "floordiv" and a.args[0] is axis for a in atoms)
+
+
+def operands_of(node: tir.Reduce, axes: Sequence[sym.Var]) -> tuple[tir.Expr, tir.Expr] | None:
+    """The two factors of a contraction. The last of `axes` runs along the second, and not the first."""
+    if not axes or not is_product_sum(node):
+        return None
+    for a, b in (node.args[0].args, node.args[0].args[::-1]):
+        if axes[-1] in b.vars and _quotient_only(a, axes[-1]):
+            depth = sym.product(node.dims)
+            reused = any(axis in a.vars and axis not in b.vars for axis in axes)
+            batched = any(axis in a.vars for axis in axes)
+            short = isinstance(depth, int) and depth < _SHORT_DOT
+            return None if batched and short and not reused else (a, b)
+    return None
+
+
+def real_axes(stage: te.Computed) -> list[sym.Var]:
+    return [axis for axis in stage.axes if not sym.same(axis.extent, 1)]
+
+
+def own_indices(stage: te.Computed) -> tuple[Dim, ...]:
+    return tuple(0 if sym.same(axis.extent, 1) else axis for axis in stage.axes)
+
+
+def _selects(expr: tir.Expr) -> bool:
+    if isinstance(expr, tir.Prim) and expr.op == "if_then_else":
+        return not expr.args[0].reads and _selects(expr.args[1]) and _selects(expr.args[2])
+    return isinstance(expr, tir.Const | tir.Load) and tir.FROM_DATA not in expr.vars
+
+
+def kind_of(stage: te.Tensor) -> Kind:
+    if not isinstance(stage, te.Computed):
+        return Kind.LOOPS
+    if _selects(stage.body):
+        return Kind.SELECTION if isinstance(stage.body, tir.Prim) else Kind.VIEW
+    found = reductions(stage.body)
+    if not found:
+        return Kind.MAP
+    if found[0].op.startswith("softmax_dot"):
+        return Kind.ATTENTION
+    return Kind.CONTRACTION if len(found) == 1 and operands_of(found[0], real_axes(stage)) else Kind.REDUCTION
+
+
+def keeps_order(stage: te.Computed, load: tir.Load) -> bool:
+    """Whether `stage` reads all of a tensor through `load`, element by element in memory order."""
+    units = {axis: 0 for axis in stage.axes if sym.same(axis.extent, 1)}
+    return sym.same(load.buffer.size, stage.size) and sym.same(
+        sym.substitute(load.offset, units), sym.ravel(own_indices(stage), stage.shape)
+    )
+
+
+def is_reshape(func: te.PrimFunc) -> bool:
+    """Whether the kernel's one output is its one input under another shape, so that no copy is needed."""
+    if (
+        len(func.inputs) != 1
+        or len(func.outputs) != 1
+        or not isinstance(stage := func.outputs[0], te.Computed)
+    ):
+        return False
+    return (
+        isinstance(stage.body, tir.Load)
+        and stage.body.buffer is func.inputs[0]
+        and keeps_order(stage, stage.body)
+    )
+
+
+def cost(expr: tir.Expr) -> int:
+    """About how many vector instructions an element takes."""
+    slow = (*MATH, "pow", "atan2", "div", "mod", "floordiv", "floormod")
+    return sum(12 if node.op in slow else 1 for node in tir.nodes(expr) if isinstance(node, tir.Prim))

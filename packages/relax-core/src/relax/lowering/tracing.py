@@ -1,0 +1,135 @@
+"""Graph bindings as tensor expressions, and tensor expressions as calls of kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from relax import ir, sym, te, tir
+from relax.errors import IRError
+from relax.op.core import CALL_TIR, call_tir, fields_of
+from relax.op.definition import Operator
+
+
+def is_concrete(ty: ir.Type | None) -> bool:
+    """Whether a kernel can be given a value of this type."""
+    if isinstance(ty, ir.TupleType):
+        return all(map(is_concrete, ty.fields))
+    if isinstance(ty, ir.TensorType):
+        return ty.known is not None and ty.dtype is not None
+    return isinstance(ty, ir.PrimType) or (isinstance(ty, ir.ShapeType) and ty.known is not None)
+
+
+def is_arithmetic(value: ir.Expr) -> bool:
+    """Whether `value` calls a tensor operator or a kernel, with every size known."""
+    if not isinstance(value, ir.Call) or not (isinstance(value.op, Operator) or value.op is CALL_TIR):
+        return False
+    operands = value.args[1:] if value.op is CALL_TIR else value.args
+    return is_concrete(value.ty) and all(is_concrete(arg.ty) for arg in operands)
+
+
+def kernel_of(call: ir.Call, functions: Mapping[str, Any]) -> te.PrimFunc:
+    callee = call.args[0]
+    func = functions.get(callee.name_hint) if isinstance(callee, ir.GlobalVar) else None
+    if not isinstance(func, te.PrimFunc):
+        raise IRError(f"call_tir needs a kernel of the module, but {callee} is not one")
+    return func
+
+
+def kernel_operands(call: ir.Call) -> list[ir.Expr]:
+    return list(call.args[1])
+
+
+def kernel_scalars(call: ir.Call) -> tuple[sym.Dim, ...]:
+    ty = call.args[2].ty if len(call.args) > 2 else ir.ShapeType(())
+    if not isinstance(ty, ir.ShapeType) or ty.known is None:
+        raise IRError(f"the tir_vars of call_tir must be a shape with known values, not {ty}")
+    return ty.known
+
+
+def shape_of_type(ty: ir.Type | None) -> tuple[sym.Dim, ...]:
+    """The shape of the tensor that a kernel is given for a value of a concrete type."""
+    if isinstance(ty, ir.TensorType) and ty.known is not None:
+        return ty.known
+    if isinstance(ty, ir.ShapeType) and ty.ndim >= 0:
+        return (ty.ndim,)
+    if isinstance(ty, ir.PrimType):
+        return ()
+    raise IRError(f"a kernel needs a tensor of known shape, not {ty}; match_cast can give a value one")
+
+
+def is_immediate(expr: ir.Expr) -> bool:
+    """Whether a constant is written into the code, rather than passed to the kernel."""
+    return isinstance(expr, ir.Constant) and expr.data.size == 1
+
+
+class Tracer:
+    """Runs operators on tensor expressions. What it has not seen computed becomes a placeholder."""
+
+    def __init__(self, functions: Mapping[str, Any]) -> None:
+        self.functions = functions
+        self.values: dict[ir.Expr, Any] = {}
+        self.sources: dict[te.Tensor, ir.Expr] = {}
+        """The graph value behind each placeholder."""
+
+    def operand(self, expr: ir.Expr) -> Any:
+        if expr not in self.values:
+            self.values[expr] = self._leaf(expr)
+        return self.values[expr]
+
+    def _leaf(self, expr: ir.Expr) -> Any:
+        ty = expr.ty
+        if isinstance(ty, ir.TupleType):
+            return tuple(map(self.operand, expr))
+        if isinstance(ty, ir.ShapeType) and ty.known is not None:
+            return ir.ShapeExpr(ty.known)
+        if isinstance(expr, ir.PrimValue):
+            return te.scalar(expr.value, expr.dtype)
+        if isinstance(ty, ir.PrimType) and ty.value is not None:
+            return te.scalar(ty.value, ty.dtype)
+        if isinstance(expr, ir.Constant) and is_immediate(expr):
+            value = tir.const(expr.data.reshape(()).item(), expr.dtype)
+            return te.compute(expr.shape, lambda *_: value, "constant")
+        tensor = te.placeholder(shape_of_type(ty), expr.dtype, getattr(expr, "name_hint", "weight"))
+        self.sources[tensor] = expr
+        return tensor
+
+    def expand(self, value: ir.Expr) -> Any:
+        """The tensor, or tuple of tensors, that the value of a binding computes."""
+        if isinstance(value, ir.TupleGetItem):
+            return self.operand(value.tuple_value)[value.index]
+        if not isinstance(value, ir.Call):
+            return self.operand(value)
+        if isinstance(value.op, Operator):
+            return value.op.expand([self.operand(arg) for arg in value.args], value.attrs)
+        inputs = [
+            te.from_dims(x.values) if isinstance(x, ir.ShapeExpr) else x for x in self.operand(value.args[1])
+        ]
+        shapes = [shape_of_type(ty) for ty in fields_of(value.ty_args[0])]
+        outputs = kernel_of(value, self.functions).apply(inputs, shapes, kernel_scalars(value))
+        return outputs if isinstance(value.ty, ir.TupleType) else outputs[0]
+
+    def function(self, result: Any, guards: Sequence[te.Guard]) -> tuple[te.PrimFunc, list[ir.Expr]]:
+        """The kernel that computes `result`, and the graph values that it takes."""
+        outputs = leaves(result)
+        needed = set(te.stages(outputs))
+        inputs = [tensor for tensor in self.sources if tensor in needed]
+        return te.PrimFunc.of(inputs, outputs, guards), [self.sources[tensor] for tensor in inputs]
+
+
+def leaves(value: Any) -> list[te.Tensor]:
+    return [leaf for part in value for leaf in leaves(part)] if isinstance(value, tuple) else [value]
+
+
+def kernel_call(
+    callee: ir.GlobalVar,
+    func: te.PrimFunc,
+    args: Sequence[ir.Expr],
+    values: Mapping[sym.Var, sym.Dim],
+    as_tuple: bool,
+) -> ir.Call:
+    """A call of `func`, where its symbols have `values`; those left out stand for themselves."""
+    types = [ir.TensorType([sym.substitute(d, values) for d in out.shape], out.dtype) for out in func.outputs]
+    return call_tir(
+        callee, args, types if as_tuple else types[0], [values.get(var, var) for var in func.scalars]
+    )

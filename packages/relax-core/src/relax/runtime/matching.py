@@ -1,0 +1,72 @@
+"""Checking values against types at run time, which gives symbols their values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from relax import dtypes, ir, sym
+from relax.errors import DTypeError, InputError, ShapeError
+from relax.runtime.program import Match
+from relax.runtime.target import Runner
+from relax.runtime.values import Closure, ShapeTuple
+from relax.sym import Dim
+
+_Size = tuple[Dim, int, str, ir.Type, Any]
+"""A declared size, the actual one, and the label, type and shape that they belong to."""
+
+
+def _sizes(value: Any, ty: ir.Type, label: str, runner: Runner) -> Iterator[_Size]:
+    actual: Sequence[int] = ()
+    declared: Sequence[Dim | None] | None = ()
+    if isinstance(ty, ir.TensorType):
+        fits = runner.is_tensor(value)
+        if fits and ty.dtype is not None and value.dtype != dtypes.to_numpy(ty.dtype):
+            raise DTypeError(f"{label} must be {ty.dtype}, but is {value.dtype}")
+        actual, declared = getattr(value, "shape", ()), ty.dims
+    elif isinstance(ty, ir.ShapeType):
+        fits, actual, declared = isinstance(value, ShapeTuple), value, ty.dims
+    elif isinstance(ty, ir.PrimType):
+        fits = isinstance(value, int | np.integer) or (isinstance(value, float) and dtypes.is_float(ty.dtype))
+        actual, declared = (value,), (ty.value,)
+    elif isinstance(ty, ir.TupleType):
+        fits = isinstance(value, tuple) and len(value) == len(ty.fields)
+        for index, field in enumerate(ty.fields if fits else ()):
+            yield from _sizes(value[index], field, f"{label}[{index}]", runner)
+    else:
+        fits = not isinstance(ty, ir.FuncType) or isinstance(value, Closure) or callable(value)
+    if not fits:
+        raise InputError(f"{label} must be {ty}, not {type(value).__name__}")
+    if declared is not None and len(declared) != len(actual):
+        raise ShapeError(
+            f"{label} must have {len(declared)} dimensions, as in {ty}, but has the shape {tuple(actual)}"
+        )
+    for dim, size in zip(declared or (), actual):
+        if dim is not None:
+            yield dim, size, label, ty, actual
+
+
+def match(instruction: Match, values: Sequence[Any], symbols: dict[sym.Var, int], runner: Runner) -> None:
+    sizes = [
+        size
+        for parts in zip(values, instruction.types, instruction.labels)
+        for size in _sizes(*parts, runner)
+    ]
+    givers: dict[sym.Var, str | None] = dict.fromkeys(instruction.binds)
+    for dim, size, label, _, _ in sizes:
+        if isinstance(dim, sym.Var) and givers.get(dim, "") is None:
+            if size < 0 and not dim.signed:
+                raise ShapeError(f"{label} gives the size {dim} the negative value {size}")
+            symbols[dim], givers[dim] = int(size), label
+    for dim, size, label, ty, actual in sizes:
+        expected = symbols[dim] if isinstance(dim, sym.Var) else sym.evaluate(dim, symbols)
+        if size == expected:
+            continue
+        if isinstance(dim, sym.Var) and (giver := givers.get(dim)):
+            raise ShapeError(
+                f"{label} has {dim} = {size}, but {giver.removeprefix('input ')} gave {dim} = {expected}"
+            )
+        detail = "" if isinstance(dim, int) else f", where {dim} = {expected}"
+        raise ShapeError(f"{label} must be {ty}{detail}, but has the shape {tuple(actual)}")

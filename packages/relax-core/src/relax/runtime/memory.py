@@ -1,0 +1,72 @@
+"""Host memory for weights and arenas."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from relax import dtypes
+from relax.errors import OutOfMemoryError
+from relax.te.evaluate import Array
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+_CHUNK = 64 << 20
+
+
+def empty(shape: Sequence[int], dtype: str) -> Array:
+    try:
+        return np.empty(shape, dtypes.to_numpy(dtype))
+    except (MemoryError, ValueError, OverflowError):
+        raise OutOfMemoryError(f"a {dtype} tensor of shape {tuple(shape)} does not fit in memory") from None
+
+
+def pages(size: int) -> Array:
+    """`size` zero bytes in a mapping of their own. Huge pages spare faults and TLB misses."""
+    slack = _HUGE_PAGE if size >= _HUGE_PAGE else 0
+    try:
+        mapping = mmap.mmap(-1, max(size + slack, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError):
+        raise OutOfMemoryError(f"{size:,} bytes cannot be allocated") from None
+    memory = np.frombuffer(mapping, np.uint8)
+    if slack and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel may be built without them
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    start = -memory.ctypes.data % _HUGE_PAGE if slack else 0
+    return memory[start : start + size]
+
+
+class WeightStore:
+    """Hands out aligned, zeroed memory for an executable's constants, in the order they are used."""
+
+    def __init__(self) -> None:
+        self._free = pages(0)
+        self._total = 0
+        self._owned: dict[int, Array] = {}
+
+    def allocate(self, shape: Sequence[int], dtype: str) -> Array:
+        size = math.prod(shape) * dtypes.itemsize(dtype)
+        padded = -(-size // ALIGNMENT) * ALIGNMENT
+        if padded > len(self._free):
+            self._free = pages(max(padded, min(max(self._total, mmap.PAGESIZE), _CHUNK)))
+        array: Array = self._free[:size].view(dtypes.to_numpy(dtype)).reshape(shape)
+        self._free, self._total = self._free[padded:], self._total + padded
+        self._owned[id(array)] = array
+        return array
+
+    def own(self, array: Array) -> Array:
+        """`array` in this store. A copy cuts all ties to a mapped file, which might change."""
+        if id(array) not in self._owned:
+            source, array = array, self.allocate(array.shape, array.dtype.name)
+            array[...] = source
+        array.flags.writeable = False
+        return array
+
+
+def array_identity(array: Array) -> Hashable:
+    """Equal for views of the same memory in the same way, for as long as one of them is alive."""
+    return array.ctypes.data, array.shape, array.strides, array.dtype

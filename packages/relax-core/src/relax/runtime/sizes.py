@@ -1,0 +1,84 @@
+"""A segment's symbolic sizes as numbers, for one set of values of its symbols."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+from relax import sym, tir
+from relax.errors import OutOfMemoryError, ShapeError
+from relax.runtime.memory import ALIGNMENT
+from relax.runtime.program import Segment
+from relax.sym import Dim
+
+_REMEMBERED = 128
+_LARGEST = 1 << 62
+
+
+@dataclass(eq=False)
+class Sizes:
+    symbols: dict[sym.Var, int]
+    outputs: list[tuple[int, ...]]
+    offsets: list[int]
+    """Where each slot starts in the arena."""
+    arena: int
+    scalars: tuple[int, ...]
+    """The values of `scalar_dims(segment)`."""
+    prepared: dict[Any, Any] = field(default_factory=dict)
+    """What a runner has worked out for these sizes, and wants to keep for as long as they are remembered."""
+
+    def shape(self, dims: tuple[Dim, ...]) -> tuple[int, ...]:
+        return tuple(sym.evaluate(dim, self.symbols) for dim in dims)
+
+
+def scalar_dims(segment: Segment) -> list[Dim]:
+    """The distinct scalars that the segment's kernels are passed."""
+    return list(dict.fromkeys(dim for step in segment.steps for dim in step.scalars))
+
+
+class Sizer:
+    """Checks a segment's guards and evaluates its sizes. Recent answers are remembered."""
+
+    def __init__(self, segment: Segment, threads: int) -> None:
+        self.segment, self.threads = segment, threads
+        self._dims = [dim for ty in segment.outputs for dim in ty.known or ()]
+        results = [
+            *(guard.cond for guard in segment.guards),
+            *self._dims,
+            *segment.slots,
+            *scalar_dims(segment),
+        ]
+        self._evaluate = sym.compile_function([*segment.symbols, tir.THREADS], results)
+        self._known: dict[tuple[int, ...], Sizes] = {}
+
+    def __call__(self, values: tuple[int, ...]) -> Sizes:
+        sizes = self._known.get(values)
+        if sizes is None:
+            if len(self._known) >= _REMEMBERED:
+                self._known = {}
+            sizes = self._known[values] = self._work_out(values)
+        return sizes
+
+    def _work_out(self, values: tuple[int, ...]) -> Sizes:
+        segment, numbers = self.segment, iter(self._evaluate(*values, self.threads))
+        symbols = dict(zip(segment.symbols, values)) | {tir.THREADS: self.threads}
+        for guard in segment.guards:
+            if not next(numbers):
+                involved = sorted(guard.cond.vars, key=lambda var: var.key)
+                raise ShapeError(
+                    f"{guard.message}, where {', '.join(f'{v} = {symbols[v]}' for v in involved)}"
+                )
+        outputs = [tuple(next(numbers) for _ in range(ty.ndim)) for ty in segment.outputs]
+        slots = [next(numbers) for _ in segment.slots]
+        scalars = tuple(numbers)
+        if any(size < 0 for shape in outputs for size in shape) or any(size < 0 for size in slots):
+            raise ShapeError(
+                f"a size is negative where {', '.join(f'{v} = {symbols[v]}' for v in segment.symbols)}"
+            )
+        *offsets, arena = accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in slots), initial=0)
+        if arena > _LARGEST:
+            raise OutOfMemoryError(f"the intermediate tensors need {arena:,} bytes")
+        if any(not -(1 << 63) <= scalar < 1 << 63 for scalar in scalars):
+            raise ShapeError("a size does not fit in 64 bits")
+        return Sizes(symbols, outputs, offsets, arena, scalars)

@@ -1,0 +1,158 @@
+"""Targets, devices, and what a plugin implements to add one."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from relax import plugins, te
+from relax.errors import CompileError, DeviceError
+from relax.runtime.memory import WeightStore
+from relax.runtime.program import Segment, Step
+from relax.runtime.sizes import Sizes
+from relax.sym import Dim
+from relax.te.evaluate import Array
+
+if TYPE_CHECKING:
+    from relax.runtime.executable import Executable
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str = "cpu"
+    index: int = 0
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({self.index})"
+
+
+def cpu(index: int = 0) -> Device:
+    return Device("cpu", index)
+
+
+class Target:
+    """What to compile for, as in `Target("llvm -mcpu=core-avx2")`. The default is the best for this CPU."""
+
+    def __init__(self, target: str | Target | None = None) -> None:
+        if target is None:
+            target = "llvm" if "llvm" in plugins.target_names() else "numpy"
+        try:
+            self.name, *words = shlex.split(str(target))
+        except ValueError:
+            raise CompileError(
+                f"{target!r} is not a target; one is written like 'llvm -mcpu=core-avx2'"
+            ) from None
+        self.backend: type[Backend] = plugins.get_target(self.name)
+        self.options = {key.lstrip("-"): value for key, _, value in (word.partition("=") for word in words)}
+        for key in self.options:
+            if key not in self.backend.options:
+                known = ", ".join(f"-{option}" for option in self.backend.options) or "none"
+                raise CompileError(f"the target '{self.name}' has no option -{key}. Its options: {known}")
+
+    def __str__(self) -> str:
+        return shlex.join([self.name, *(f"-{key}={value}" for key, value in self.options.items())])
+
+    def __repr__(self) -> str:
+        return f"Target({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Target) and (self.name, self.options) == (other.name, other.options)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to call a kernel.
+
+    It is passed `inputs`, then its outputs, then a scratch buffer for each size in `workspace`, and the
+    values of `scalars`. An input is a position among those of the `PrimFunc`, or an array that the
+    backend made from constants. Sizes and scalars are in the `PrimFunc`'s symbols and `tir.THREADS`.
+    """
+
+    kernel: int
+    inputs: Sequence[int | Array]
+    scalars: Sequence[Dim]
+    workspace: Sequence[Dim] = ()
+
+
+@dataclass
+class Code:
+    """A backend's output: `meta` is plain JSON data, and `blobs` are files such as object code.
+
+    `listings`, which is not saved, has functions that print each kernel as "loops", "source" or "assembly".
+    """
+
+    meta: dict[str, Any] = field(default_factory=dict)
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    listings: list[dict[str, Callable[[], str]]] = field(default_factory=list)
+
+
+Observer = Callable[[Step, Callable[[], None], Callable[[], list[Any]]], None]
+"""Is given each step, a function that runs it, and one that returns its inputs and outputs."""
+
+
+class Runner:
+    """An executable's code and constants, loaded on a device. These defaults keep tensors in numpy arrays."""
+
+    threads = 1
+
+    def __init__(self, exe: Executable, device: Device) -> None:
+        self.constants: Sequence[Any] = exe.constants
+
+    def run(
+        self, segment: Segment, inputs: list[Any], sizes: Sizes, observer: Observer | None = None
+    ) -> list[Any]:
+        """Run the steps on dense `inputs`, and return new tensors for the segment's outputs."""
+        raise NotImplementedError
+
+    def shortcut(self, segment: Segment, sizes: Sizes) -> Callable[[Sequence[Any]], list[Any]]:
+        """`run` with all that does not depend on the inputs' contents done ahead."""
+        return lambda inputs: self.run(segment, list(inputs), sizes)
+
+    def adopt(self, value: Any) -> Any:
+        """A tensor from a caller that is already on the device, or None if it is to be read as host data."""
+        return None
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def to_device(self, array: Array) -> Any:
+        return array
+
+    def to_host(self, tensor: Any) -> Array:
+        return np.asarray(tensor)
+
+
+class Backend:
+    """Compiles the kernels of one module. A plugin's `relax_targets` hook names a subclass."""
+
+    options: ClassVar[Sequence[str]] = ()
+    device_kind: ClassVar[str] = "cpu"
+
+    def __init__(self, target: Target, weights: WeightStore) -> None:
+        self.target, self.weights = target, weights
+
+    def add_kernel(self, name: str, func: te.PrimFunc, constants: Mapping[int, Array]) -> Launch:
+        """Compile one call of `func`, where the inputs at some positions are known `constants`.
+
+        Equal kernels arrive as one object, and their guards are checked by the VM.
+        """
+        raise NotImplementedError
+
+    def finish(self) -> Code:
+        raise NotImplementedError
+
+    @classmethod
+    def load(cls, exe: Executable, device: Device) -> Runner:
+        raise NotImplementedError
+
+    @classmethod
+    def check_device(cls, exe: Executable, device: Device) -> None:
+        if not isinstance(device, Device) or device.kind != cls.device_kind:
+            raise DeviceError(f"code for '{exe.target}' runs on relax.{cls.device_kind}(), not on {device!r}")

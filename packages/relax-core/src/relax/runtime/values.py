@@ -1,0 +1,147 @@
+"""The values that cross between a caller and the VM."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from relax import dtypes, ir, sym
+from relax.errors import DTypeError, InputError
+from relax.runtime.target import Device, Runner
+from relax.te.evaluate import Array
+
+
+class ShapeTuple(tuple[int, ...]):
+    """A value of `ShapeType`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """A routine with the values and symbols that it captured."""
+
+    function: str
+    captured: tuple[Any, ...] = ()
+    symbols: dict[sym.Var, int] | None = None
+    """None for a plain function, which is not passed itself."""
+
+
+class Tensor:
+    """A tensor on a device."""
+
+    __slots__ = ("_runner", "data", "device")
+
+    def __init__(self, data: Any, device: Device | None = None, runner: Runner | None = None) -> None:
+        self.data, self.device, self._runner = data, device or Device(), runner
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.data.shape)
+
+    @property
+    def dtype(self) -> str:
+        return str(self.data.dtype.name)
+
+    def numpy(self) -> Array:
+        """The values. On the CPU this is the tensor's own memory, not a copy."""
+        return self._runner.to_host(self.data) if self._runner else np.asarray(self.data)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.data.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.data.__dlpack_device__()
+
+    def __repr__(self) -> str:
+        return f"relax.Tensor({np.array2string(self.numpy(), separator=', ')}, {self.dtype}, {self.device})"
+
+
+def tensor(data: Any, device: Device | None = None) -> Tensor:
+    """A copy of `data`, which a VM moves to its own device when it is passed one."""
+    return Tensor(np.array(host_array(data, "the data"), order="C"))
+
+
+def from_dlpack(source: Any) -> Tensor:
+    """A tensor that shares the memory of `source`."""
+    return Tensor(np.from_dlpack(source))
+
+
+def host_array(value: Any, label: str) -> Array:
+    if isinstance(value, Tensor):
+        return value.numpy()
+    try:
+        if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
+            value = value.detach() if hasattr(value, "detach") else value
+            if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # numpy's DLPack does not know it
+                bits = np.from_dlpack(value.view(value.new_empty(0).short().dtype))
+                return bits.view(dtypes.to_numpy("bfloat16"))
+            return np.from_dlpack(value)
+        array = np.asarray(value)
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        raise InputError(f"{label} cannot be read as a tensor in host memory: {error}") from None
+    if array.dtype.kind in "OUSMm":
+        raise InputError(f"{label} must be a tensor of numbers, not {type(value).__name__} ({array.dtype})")
+    return array
+
+
+def dense(value: Any, dtype: str | None, label: str) -> Array:
+    """`value` as a dense, aligned array of `dtype`. A conversion must not change any value."""
+    array = host_array(value, label)
+    wanted = array.dtype.newbyteorder("=") if dtype is None else dtypes.to_numpy(dtype)
+    if array.dtype != wanted:
+        if array.dtype.kind == "c":
+            raise DTypeError(f"{label} must be {dtype}, not {array.dtype}")
+        with np.errstate(all="ignore"):
+            converted = array.astype(wanted, order="C")
+            restored = converted.astype(array.dtype)
+            exact = (
+                (restored == array) & ((converted < 0) == (array < 0))
+                | (converted != converted) & (array != array)
+            ).all()
+        # Python has one float type, so a list of them says nothing about the precision that is meant.
+        literal = (
+            isinstance(value, list | tuple | float)
+            and array.dtype.kind == "f"
+            and dtypes.is_float(wanted.name)
+        )
+        if not exact and not literal:
+            raise DTypeError(
+                f"{label} must be {dtype}, but is {array.dtype} with values that {dtype} cannot hold; "
+                "convert it with astype"
+            )
+        return converted
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy(order="C")
+
+
+def to_vm(value: Any, ty: ir.Type, label: str, runner: Runner) -> Any:
+    """A caller's value in the VM's own form, as far as `ty` tells what is meant."""
+    if isinstance(value, Tensor):
+        value = value.data
+    if isinstance(ty, ir.TupleType):
+        if not isinstance(value, tuple | list) or len(value) != len(ty.fields):
+            raise InputError(f"{label} must be a tuple of {len(ty.fields)} values")
+        return tuple(
+            to_vm(item, field, f"{label}[{i}]", runner)
+            for i, (item, field) in enumerate(zip(value, ty.fields))
+        )
+    if isinstance(ty, ir.ShapeType):
+        return ShapeTuple(dense(value, "int64", label).reshape(-1).tolist())
+    if isinstance(ty, ir.PrimType):
+        array = dense(value, ty.dtype, label)
+        if array.ndim:
+            raise InputError(f"{label} must be a single number")
+        return array.item()
+    if isinstance(ty, ir.TensorType) or isinstance(value, np.ndarray) or hasattr(value, "__dlpack__"):
+        adopted = runner.adopt(value)
+        return (
+            adopted
+            if adopted is not None
+            else runner.to_device(dense(value, getattr(ty, "dtype", None), label))
+        )
+    if type(value) in (tuple, list):
+        return tuple(to_vm(item, ty, label, runner) for item in value)
+    return value

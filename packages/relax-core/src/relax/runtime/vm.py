@@ -1,0 +1,241 @@
+"""The virtual machine. It handles what lies between runs of kernels: branches, calls and checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from relax import dtypes, ir, sym
+from relax.errors import ExecutionError, InputError, IRError, ShapeError
+from relax.plugins import suggestion
+from relax.runtime import builtins
+from relax.runtime import program as vm
+from relax.runtime.executable import Executable
+from relax.runtime.matching import match
+from relax.runtime.sizes import Sizer, Sizes
+from relax.runtime.target import Device, Observer, Runner, Target
+from relax.runtime.values import Closure, ShapeTuple, Tensor, to_vm
+
+_DEEPEST = 1_000_000
+"""How deep calls may nest, so that endless recursion is an error before memory runs out."""
+
+
+class _Frame:
+    __slots__ = ("code", "pc", "registers", "symbols", "target")
+
+    def __init__(
+        self, routine: vm.Routine, args: Sequence[Any], symbols: dict[sym.Var, int], target: int
+    ) -> None:
+        self.code, self.pc, self.symbols, self.target = routine.code, 0, symbols, target
+        self.registers = [*args, *[None] * (routine.registers - len(args))]
+
+
+class VirtualMachine:
+    """Runs an executable on a device: `vm["main"](*args)`. Many threads may call it at once."""
+
+    def __init__(self, exe: Executable, device: Device | None = None) -> None:
+        if not isinstance(exe, Executable):
+            raise InputError(f"a VirtualMachine runs the result of relax.build, not {type(exe).__name__}")
+        self._backend = Target(exe.target).backend
+        self.exe, self.device = exe, Device(self._backend.device_kind) if device is None else device
+        self._backend.check_device(exe, self.device)
+        self._sizers: dict[vm.Segment, Sizer] = {}
+        self._instrument: Callable[..., Any] | None = None
+        self.observer: Observer | None = None
+
+    @cached_property
+    def runner(self) -> Runner:
+        """The loaded code. The device is first touched here."""
+        return self._backend.load(self.exe, self.device)
+
+    def routine(self, name: str) -> vm.Routine:
+        public = self.exe.get_global_symbols()
+        if name not in public:
+            raise IRError(
+                f"the executable has no function '{name}'{suggestion(name, public) or '.'} "
+                f"It has: {', '.join(public)}"
+            )
+        return self.exe.routines[name]
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        self.routine(name)
+        return lambda *args: self.to_python(self.call(name, args))
+
+    def set_instrument(self, callback: Callable[..., Any] | None) -> None:
+        """Call `callback(func, name, before_run, result, *args)` before and after each kernel and builtin.
+
+        A kernel's arguments are its inputs and then its outputs, and are valid only during the callback.
+        """
+
+        def observer(step: vm.Step, run: Callable[[], None], tensors: Callable[[], list[Any]]) -> None:
+            self._observed(step, step.name, run, tensors)
+
+        self._instrument, self.observer = callback, callback and observer
+
+    def _observed(self, func: Any, name: str, run: Callable[[], Any], args: Callable[[], list[Any]]) -> Any:
+        if self._instrument is None:
+            return run()
+        self._instrument(func, name, True, None, *map(self.to_python, args()))
+        result = run()
+        self._instrument(func, name, False, self.to_python(result), *map(self.to_python, args()))
+        return result
+
+    def to_python(self, value: Any) -> Any:
+        """A value of the VM as its caller sees it."""
+        if self.runner.is_tensor(value):
+            return Tensor(value, self.device, self.runner)
+        return tuple(map(self.to_python, value)) if type(value) is tuple else value
+
+    def from_python(self, value: Any, ty: ir.Type | None = None, label: str = "a callback's result") -> Any:
+        return to_vm(value, ty or ir.ObjectType(), label, self.runner)
+
+    def call(self, name: str, args: Sequence[Any]) -> Any:
+        """Call a function on a caller's values. Its tensors come back unwrapped, and belong to the caller."""
+        routine = self.exe.routines[name]
+        if len(args) != len(routine.params):
+            raise InputError(
+                f"'{name}' takes {len(routine.params)} inputs ({', '.join(routine.names)}), "
+                f"but is given {len(args)}"
+            )
+        values = [
+            self.from_python(arg, ty, f"input '{label}'")
+            for arg, ty, label in zip(args, routine.params, routine.names)
+        ]
+        taken = {_memory(tensor) for tensor in self._tensors(tuple(values))}
+        return self._owned(self.invoke(Closure(name), values), taken)
+
+    def _tensors(self, value: Any) -> list[Any]:
+        if type(value) is tuple:
+            return [tensor for item in value for tensor in self._tensors(item)]
+        return [value] if self.runner.is_tensor(value) else []
+
+    @cached_property
+    def _constant_memory(self) -> set[int]:
+        return set(map(_memory, self.runner.constants))
+
+    def _owned(self, value: Any, taken: set[int]) -> Any:
+        """`value`, with a copy of each tensor whose memory is an input's, a weight's or another result's."""
+        if type(value) is tuple:
+            return tuple(self._owned(item, taken) for item in value)
+        if not self.runner.is_tensor(value):
+            return value
+        memory = _memory(value)
+        if memory in taken or memory in self._constant_memory:
+            return value.copy()
+        taken.add(memory)
+        return value
+
+    def sizes(self, segment: vm.Segment, symbols: dict[sym.Var, int]) -> Sizes:
+        if segment not in self._sizers:
+            self._sizers[segment] = Sizer(segment, self.runner.threads)
+        return self._sizers[segment](tuple([symbols[var] for var in segment.symbols]))
+
+    def _read(self, operand: vm.Operand, frame: _Frame) -> Any:
+        if type(operand) is vm.Reg:
+            return frame.registers[operand.index]
+        match operand:
+            case vm.Weight(index):
+                return self.runner.constants[index]
+            case vm.Pack(fields):
+                return tuple([self._read(field, frame) for field in fields])
+            case vm.View(source, shape):
+                return self._read(source, frame).reshape([sym.evaluate(dim, frame.symbols) for dim in shape])
+            case vm.Dims(values):
+                return ShapeTuple([sym.evaluate(dim, frame.symbols) for dim in values])
+            case vm.Literal(value):
+                return sym.evaluate(value, frame.symbols) if isinstance(value, sym.SymInt) else value
+            case vm.FunctionRef(name, extern):
+                return builtins.get_global_func(name) if extern else Closure(name)
+
+    def _enter(self, callee: Closure, args: Sequence[Any], target: int) -> _Frame:
+        routine = self.exe.routines.get(callee.function)
+        own = () if callee.symbols is None else (callee,)
+        if routine is None or len(args) + len(callee.captured) * (not own) != len(routine.params):
+            raise InputError(f"'{callee.function}' cannot be called with {len(args)} arguments here")
+        return _Frame(routine, [*args, *callee.captured, *own], dict(callee.symbols or {}), target)
+
+    def invoke(self, callee: Any, args: Sequence[Any]) -> Any:
+        """Call a closure or a Python function on values of the VM. Nested calls use a stack of our own."""
+        if not isinstance(callee, Closure):
+            if not callable(callee):
+                raise ExecutionError(f"a value of type {type(callee).__name__} cannot be called")
+            return self.from_python(callee(*map(self.to_python, args)))
+        frame, stack, runner, read = self._enter(callee, args, 0), [], self.runner, self._read
+        while True:
+            instruction = frame.code[frame.pc]
+            frame.pc += 1
+            values = [read(operand, frame) for operand in vm.operands_of(instruction)]
+            registers, result, returning = frame.registers, None, False
+            match instruction:
+                case vm.Run(targets, segment):
+                    sizes = self.sizes(segment, frame.symbols)
+                    inputs = [
+                        value
+                        if runner.is_tensor(value)
+                        else runner.to_device(np.array(value, dtypes.to_numpy(ty.dtype or "")))
+                        for value, ty in zip(values, segment.inputs)
+                    ]
+                    for target, output in zip(targets, runner.run(segment, inputs, sizes, self.observer)):
+                        registers[target] = output
+                case vm.Match():
+                    match(instruction, values, frame.symbols, runner)
+                case vm.Return():
+                    result, returning = values[0], True
+                case vm.Move(target):
+                    registers[target] = values[0]
+                case vm.Release(dead):
+                    for register in dead:
+                        registers[register] = None
+                case vm.Jump(to):
+                    if not values or not self._truth(values[0]):
+                        frame.pc = to
+                case vm.Item(target, _, index):
+                    if not isinstance(values[0], tuple) or not -len(values[0]) <= index < len(values[0]):
+                        raise ExecutionError(
+                            f"a value of type {type(values[0]).__name__} has no entry {index}"
+                        )
+                    registers[target] = values[0][index]
+                case vm.Invoke(target, _, _, tail) if isinstance(values[0], Closure):
+                    if not tail:
+                        stack.append(frame)
+                        if len(stack) > _DEEPEST:
+                            raise ExecutionError(
+                                f"calls nest more than {_DEEPEST:,} deep in '{values[0].function}'"
+                            )
+                    frame = self._enter(values[0], values[1:], frame.target if tail else target)
+                case vm.Invoke(target, _, _, returning):
+                    registers[target] = result = self.invoke(values[0], values[1:])
+                case vm.Close(target, function, _, symbols):
+                    registers[target] = Closure(
+                        function, tuple(values), {var: frame.symbols[var] for var in symbols}
+                    )
+                case vm.Builtin(target, name, _, attrs, ty):
+                    builtin, context = (
+                        builtins.BUILTINS[name],
+                        builtins.Context(self, attrs, ty, frame.symbols),
+                    )
+                    registers[target] = self._observed(
+                        builtin, name, lambda: builtin(context, *values), lambda: values
+                    )
+            if returning:
+                if not stack:
+                    return result
+                target, frame = frame.target, stack.pop()
+                frame.registers[target] = result
+
+    def _truth(self, value: Any) -> bool:
+        if not self.runner.is_tensor(value):
+            return bool(value)
+        if value.size != 1:
+            raise ShapeError(
+                f"the condition of an If must be a single value, but has the shape {value.shape}"
+            )
+        return bool(self.runner.to_host(value).reshape(()))
+
+
+def _memory(tensor: Any) -> int:
+    """Where a dense tensor starts. The VM's views keep the start of what they view."""
+    return int(tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data.ptr)
