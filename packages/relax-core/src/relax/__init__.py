@@ -1,6 +1,7 @@
 """Relax: a deep-learning compiler for models whose shapes are symbols."""
 
 from relax import errors, frontend, ir, op, sym, te, tir, transform
+from relax.driver import Model, build, compile
 from relax.errors import RelaxError
 from relax.ir import (
     BindingBlock,
@@ -36,6 +37,7 @@ from relax.ir import (
     var,
 )
 from relax.op import nn
+from relax.runtime import Executable, Target, VirtualMachine, cpu
 
 __all__ = [
     "BindingBlock",
@@ -44,6 +46,7 @@ __all__ = [
     "Constant",
     "DataflowBlock",
     "DataflowVar",
+    "Executable",
     "Expr",
     "ExternFunc",
     "FuncType",
@@ -53,6 +56,7 @@ __all__ = [
     "If",
     "Let",
     "MatchCast",
+    "Model",
     "ObjectType",
     "PrimType",
     "PrimValue",
@@ -61,6 +65,7 @@ __all__ = [
     "ShapeExpr",
     "ShapeType",
     "StringImm",
+    "Target",
     "TensorType",
     "Tuple",
     "TupleGetItem",
@@ -68,7 +73,11 @@ __all__ = [
     "Type",
     "Var",
     "VarBinding",
+    "VirtualMachine",
+    "build",
+    "compile",
     "const",
+    "cpu",
     "errors",
     "frontend",
     "ir",

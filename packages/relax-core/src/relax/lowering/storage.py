@@ -81,7 +81,9 @@ def _divisions(dim: Dim, limit: int = _TANGLED) -> int:
 def _rows_line_up(ours: Sequence[Dim], theirs: Sequence[Dim]) -> bool:
     """Whether the rows of one shape are whole rows of the other, so that the loops can serve both."""
     a, b = (next((size for size in reversed(shape) if not sym.same(size, 1)), 1) for shape in (ours, theirs))
-    return sym.same(a, b) or (isinstance(a, int) and isinstance(b, int) and max(a, b) % max(min(a, b), 1) == 0)
+    return sym.same(a, b) or (
+        isinstance(a, int) and isinstance(b, int) and max(a, b) % max(min(a, b), 1) == 0
+    )
 
 
 class _Planner:
