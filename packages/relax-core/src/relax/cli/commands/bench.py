@@ -1,0 +1,70 @@
+"""`relax bench`."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from relax.cli import options, output, progress, session
+
+_PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}
+_LEAST_RUNS = 5
+_REDRAW_SECONDS = 0.25
+
+
+def bench(
+    model: options.ModelPath,
+    files: options.InputFiles = None,
+    dims: options.Dims = None,
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to measure.")] = 2.0,
+    runs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Measure this many calls, however long it takes.")
+    ] = None,
+    warmup: Annotated[int, typer.Option(min=0, metavar="N", help="Calls before measuring.")] = 3,
+    seed: options.Seed = 0,
+    target: options.Target = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure a model's latency, and its spread."""
+    if not 0 < seconds < math.inf:
+        raise typer.BadParameter(f"{seconds} is not a positive duration", param_hint="'--seconds'")
+    ready = session.start(model, files=files, dims=dims, seed=seed, target=target, threads=threads)
+    with progress.activity(f"Timing {model.name}", animated=False) as update:
+        for _ in range(warmup):
+            ready.model.run(ready.inputs)
+        times = _measure(
+            lambda: ready.model.run(ready.inputs), runs or _LEAST_RUNS, 0 if runs else seconds, update
+        )
+
+    percentiles = dict(zip(_PERCENTILES, np.percentile(times, list(_PERCENTILES.values())).tolist()))
+    latency = percentiles | {"mean": float(np.mean(times)), "std": float(np.std(times))}
+    record: output.Record = ready.record() | {"runs": len(times), "latency_seconds": latency}
+    if as_json:
+        output.print_json(record)
+        return
+    output.print_tensors("input", record["inputs"])
+    print()
+    output.print_table(list(latency), [[output.duration_text(value) for value in latency.values()]])
+    print(
+        f"\nCompiled in {output.duration_text(ready.compile_seconds)}. "
+        f"Timed {len(times)} calls, {1 / latency['mean']:,.1f} a second."
+    )
+
+
+def _measure(call: Callable[[], object], runs: int, seconds: float, update: progress.Update) -> list[float]:
+    """The times of calls made until there are `runs` of them and `seconds` have passed."""
+    times: list[float] = []
+    began = now = drawn = time.perf_counter()
+    while len(times) < runs or now - began < seconds:
+        before = time.perf_counter()
+        call()
+        now = time.perf_counter()
+        times.append(now - before)
+        if now - drawn > _REDRAW_SECONDS:
+            update(f"{len(times)} calls, the last in {output.duration_text(times[-1])}")
+            drawn = now
+    return times

@@ -1,0 +1,40 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ModelPath = Annotated[
+    # A file that cannot be read gets Relax's own message, so typer is not to check it.
+    Path, typer.Argument(metavar="MODEL", readable=False, help="The model's file, such as model.onnx.")
+]
+Target = Annotated[
+    str | None,
+    typer.Option(
+        "--target", "-t", metavar="TARGET", help="Such as llvm or numpy. Default: the best for this CPU."
+    ),
+]
+Threads = Annotated[
+    int | None, typer.Option("--threads", min=1, metavar="N", help="Threads to run on. Default: all cores.")
+]
+InputFiles = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="NAME=FILE.npy",
+        help="One input, or a .npz file of named inputs. Repeat for more. Default: random inputs.",
+    ),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--dim",
+        "-d",
+        metavar="NAME=SIZE",
+        help="The size of a symbolic dimension of the random inputs. The start of its name is enough.",
+    ),
+]
+Seed = Annotated[int, typer.Option("--seed", min=0, metavar="N", help="Seed of the random inputs.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -1,0 +1,94 @@
+"""What commands that run a model do first: read the inputs, and compile."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from relax import driver
+from relax.cli import progress, tensor_files
+from relax.cli.output import Record, note, tensor_record
+from relax.cli.random_inputs import parse_dims, random_inputs, resolve_dims, symbols_of
+from relax.cli.tensor_files import Array
+from relax.errors import InputError
+
+# The name is None for a bare .npy file, which stands for a model's only input.
+_Given = list[tuple[str | None, Array]]
+
+
+@dataclass(frozen=True)
+class Session:
+    """A compiled model, and the inputs to call it with."""
+
+    path: Path
+    model: driver.Model
+    inputs: dict[str, Array]
+    compile_seconds: float
+
+    def record(self) -> Record:
+        """The start of a command's JSON result."""
+        inputs = [tensor_record(name, array) for name, array in self.inputs.items()]
+        return {"model": str(self.path), "compile_seconds": self.compile_seconds, "inputs": inputs}
+
+
+def start(
+    path: Path,
+    *,
+    files: Sequence[str] | None,
+    dims: Sequence[str] | None,
+    seed: int,
+    target: str | None,
+    threads: int | None,
+) -> Session:
+    """Act on the options of `relax.cli.options`. Faults in them show before compiling where they can."""
+    if files and dims:
+        raise InputError("--dim sizes random inputs, so it cannot be combined with --input")
+    given = [pair for option in files or () for pair in _read(option)]
+    sizes = parse_dims(dims or ())
+    if threads is not None:
+        os.environ["RELAX_NUM_THREADS"] = str(threads)
+
+    with progress.compiling(path.name):
+        started = time.perf_counter()
+        model = driver.compile(path, target=target)
+        seconds = time.perf_counter() - started
+    inputs = _by_name(given, model.inputs) if files else _random(model.inputs, sizes, seed)
+    return Session(path, model, inputs, seconds)
+
+
+def _read(option: str) -> _Given:
+    name, equals, file = option.partition("=")
+    if not equals or os.path.exists(option):
+        content = tensor_files.read(Path(option))
+        return [*content.items()] if isinstance(content, dict) else [(None, content)]
+    if not name or not file:
+        raise InputError(f"--input takes NAME=FILE.npy or FILE.npz, not '{option}'")
+    content = tensor_files.read(Path(file))
+    if not isinstance(content, dict):
+        return [(name, content)]
+    if name not in content:
+        raise InputError(f"{file} has no array '{name}'; it has {', '.join(content) or 'none'}")
+    return [(name, content[name])]
+
+
+def _by_name(given: _Given, specs: Sequence[driver.TensorSpec]) -> dict[str, Array]:
+    inputs = {}
+    for name, array in given:
+        if name is None:
+            if len(specs) != 1:
+                names = ", ".join(spec.name for spec in specs) or "none"
+                raise InputError(f"say which input a .npy file is, as NAME=FILE.npy; the inputs are {names}")
+            name = specs[0].name
+        if name in inputs:
+            raise InputError(f"input '{name}' is given twice")
+        inputs[name] = array
+    return inputs
+
+
+def _random(specs: Sequence[driver.TensorSpec], given: list[tuple[str, int]], seed: int) -> dict[str, Array]:
+    symbols = symbols_of(specs)
+    sizes = resolve_dims(given, symbols)
+    if unset := [f"{symbol}=1" for symbol in symbols if symbol not in sizes]:
+        note(f"note: random inputs with {', '.join(unset)}; choose other sizes with --dim NAME=SIZE")
+    return random_inputs(specs, dict.fromkeys(symbols, 1) | sizes, seed)
