@@ -39,7 +39,7 @@ class Match(Mapping["DFPattern", Any]):
     ) -> None:
         self.root: Any = root
         """The value that the whole pattern matched."""
-        self._graph, self._bound, self._steps = graph, bound, steps
+        self.graph, self._bound, self._steps = graph, bound, steps
 
     def __getitem__(self, pattern: DFPattern) -> Any:
         return self._hit(pattern).named
@@ -76,13 +76,13 @@ class Match(Mapping["DFPattern", Any]):
         """What is behind a variable, or behind what a pattern matched, as far as a replacement may use it."""
         if not isinstance(item, ir.Expr):
             return self._hit(item).value
-        while isinstance(item, ir.Var) and (value := self._graph.definition(item)) is not None:
+        while isinstance(item, ir.Var) and (value := self.graph.definition(item)) is not None:
             item = value
         return item
 
     def uses(self, item: DFPattern | ir.Expr) -> int:
         """How often the program uses a value, or what a pattern matched."""
-        return self._graph.count_uses(self._graph.resolve(self.value_of(item)))
+        return self.graph.count_uses(self.graph.resolve(self.value_of(item)))
 
     def single_use(self, *items: DFPattern | ir.Expr) -> bool:
         """Whether each of these has one use, and so goes away with the root."""

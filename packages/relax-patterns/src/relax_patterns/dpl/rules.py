@@ -71,12 +71,12 @@ class RuleSet:
             return self._by_operator.get(value.op, self._general)
         return [] if isinstance(value, ir.Var) else self._general
 
-    def apply(self, func: ir.Function) -> ir.Function:
+    def apply(self, func: ir.Function, sweep: type[Sweep] | None = None) -> ir.Function:
         """`func` after the rules, and without what they left unused; `func` itself if none applies.
 
         Operands are rewritten before their users, and the rules are tried again on what a rule builds.
         """
-        return _apply(self, func, repeat=True)
+        return _apply(self, func, sweep, repeat=True)
 
 
 def rewrite_call(
@@ -88,12 +88,14 @@ def rewrite_call(
     return _apply(RuleSet([Rule(pattern, lambda match: rewriter(match.root, match))]), func, repeat=False)
 
 
-def _apply(rules: RuleSet, func: ir.Function, *, repeat: bool) -> ir.Function:
+def _apply(
+    rules: RuleSet, func: ir.Function, kind: type[Sweep] | None = None, *, repeat: bool
+) -> ir.Function:
     if not isinstance(func, ir.Function):
         raise PassError(f"rules apply to a Function, not to a {type(func).__name__}")
     current = func if func.is_normal else ir.rewrite_bindings(func)
-    while any(rules.candidates(binding.value) for seq in _scopes(current) for binding in seq.bindings):
-        sweep = _Sweep(rules, current, repeat)
+    while any(rules.candidates(binding.value) for seq in scopes(current) for binding in seq.bindings):
+        sweep = (kind or Sweep)(rules, current, repeat)
         # Without a declared result or a seal, the emitter opens the function and infers its type again.
         ret_ty = None if current.ret_ty == current.body.ty else current.ret_ty
         result = ir.rewrite_bindings(current.replace(attrs=None, ret_ty=ret_ty), sweep.visit, sweep.emitter)
@@ -105,7 +107,8 @@ def _apply(rules: RuleSet, func: ir.Function, *, repeat: bool) -> ir.Function:
     return func
 
 
-def _scopes(func: ir.Function) -> Iterator[ir.SeqExpr]:
+def scopes(func: ir.Function) -> Iterator[ir.SeqExpr]:
+    """The body of a normal function, and those of the branches and open closures in it."""
     pending = [func.seq]
     while pending:
         seq = pending.pop()
@@ -125,7 +128,7 @@ def _direct_uses(value: ir.Expr) -> list[ir.Var]:
     return [var for operand in value.operands for var in _direct_uses(operand)]
 
 
-class _Sweep(EditedGraph):
+class Sweep(EditedGraph):
     """The new function as it grows. It keeps `uses` up to date, with the uses still to come included."""
 
     def __init__(self, rules: RuleSet, func: ir.Function, repeat: bool) -> None:
@@ -137,7 +140,7 @@ class _Sweep(EditedGraph):
         self.asked: dict[ir.Expr, int] = {}
         """The counts that rules were told. If one of them drops later, another sweep may find more."""
         self._old_uses: Counter[ir.Var] = Counter()
-        for seq in _scopes(func):
+        for seq in scopes(func):
             for value in (*(binding.value for binding in seq.bindings), seq.body):
                 self._old_uses.update(_direct_uses(value))
         self.uses.update({param: self._old_uses[param] for param in func.params})
@@ -146,6 +149,14 @@ class _Sweep(EditedGraph):
         if self.uses[value] > 1:
             self.asked[value] = self.uses[value]
         return self.uses[value]
+
+    def candidates(self, value: ir.Expr) -> list[Rule]:
+        """The rules to try on `value`."""
+        return self.rules.candidates(value)
+
+    def accepts(self, value: ir.Expr, result: ir.Expr) -> bool:
+        """Whether `result` may stand for `value`. If not, the rule counts as having declined."""
+        return True
 
     def visit(self, emitter: ir.Emitter, binding: ir.Binding) -> ir.Expr | None:
         if isinstance(binding, ir.MatchCast):
@@ -162,11 +173,13 @@ class _Sweep(EditedGraph):
             self.uses[self.resolve(value)] += count - 1
             return value
         self.uses[value] += count
-        for candidate in self.rules.candidates(value) if self.repeat or not applied else ():
+        for candidate in self.candidates(value) if self.repeat or not applied else ():
             for match in Matcher(self, regroup=False).matches(candidate.pattern, value):
                 try:
                     result = candidate.replace(match)
                     if result is None or (isinstance(result, ir.Expr) and _is_unchanged(value, result)):
+                        continue
+                    if isinstance(result, ir.Expr) and not self.accepts(value, result):
                         continue
                     self._check(candidate, value, result, applied)
                 except Exception as error:
