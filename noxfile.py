@@ -34,7 +34,8 @@ def check(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy", "--strict", *(str(package / "src") for package in PACKAGES))
-    session.run("lint-imports")
+    # Its cache goes on reading `from relax import x` as an import of all `relax` after x is added.
+    session.run("lint-imports", "--no-cache", "--no-logo")
     session.run("pytest", "--numprocesses", "auto", "--dist", "worksteal", *session.posargs)
 
 
