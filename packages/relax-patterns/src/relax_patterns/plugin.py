@@ -1,1 +1,49 @@
-"""The entry point that core loads."""
+"""The entry point that core loads: the optimisations, and their place in the default pipeline."""
+
+from typing import TYPE_CHECKING
+
+from relax.plugins import hookimpl
+
+if TYPE_CHECKING:
+    from relax.transform import PipelineBuilder
+
+RELAX_API_VERSION = 1
+
+_PASSES = {
+    "AlterOpLayout": "layout:alter_op_layout",
+    "CanonicalizeBindings": "canonicalize:canonicalize_bindings",
+    "CombineParallelMatmul": "parallel_matmul:combine_parallel_matmul",
+    "ConvertLayout": "layout:ConvertLayout",
+    "DecomposeOpsForInference": "decompose:decompose_ops_for_inference",
+    "EliminateCommonSubexpr": "common_subexpr:eliminate_common_subexpr",
+    "FoldScaleAxis": "scale_axis:fold_scale_axis",
+    "FuseAttention": "simplify:fuse_attention",
+    "SimplifyExpr": "simplify:simplify_expr",
+}
+
+_WORTH_COPYING = 4 << 20
+"""An epilogue applies a scale almost for free, which is not worth a second copy of a larger weight."""
+
+
+@hookimpl
+def relax_passes() -> dict[str, str]:
+    return {name: f"relax_patterns.passes.{reference}" for name, reference in _PASSES.items()}
+
+
+@hookimpl
+def relax_pipeline(pipeline: "PipelineBuilder", target: str) -> None:
+    from relax.transform import get_pass
+
+    pipeline.add(
+        "simplify",
+        "CanonicalizeBindings",
+        "DecomposeOpsForInference",
+        "EliminateCommonSubexpr",
+        "SimplifyExpr",
+        "FuseAttention",
+        get_pass("FoldScaleAxis", max_bytes=_WORTH_COPYING),
+        "CombineParallelMatmul",
+    )
+    if target != "numpy":
+        pipeline.add("layout", "AlterOpLayout")
+    pipeline.add("layout", "FoldConstant", "EliminateCommonSubexpr")

@@ -1,0 +1,1 @@
+"""The graph optimisations. `relax.transform` finds each by its name."""

@@ -1,0 +1,92 @@
+"""`DecomposeOpsForInference`: composite operators as the plain ones that other passes know."""
+
+from typing import Any
+
+import numpy as np
+
+from relax import dtypes, ir, op
+from relax.op.definition import normalize_axis
+from relax.transform import PassContext, function_pass
+from relax_patterns.dpl import Match, is_tuple_get_item, rule
+from relax_patterns.passes.constants import array_of
+from relax_patterns.passes.operators import Lookup, is_tensor
+from relax_patterns.passes.sweep import apply_rules, call_of, calls_any
+from relax_patterns.passes.views import reshaped
+
+
+def _along(look: Lookup, vector: ir.Expr, axis: int, rank: int) -> ir.Expr:
+    """`vector` in the shape that broadcasts it along `axis`."""
+    data, trailing = array_of(look, vector), (1,) * (rank - 1 - normalize_axis(axis, rank))
+    if data is not None:
+        return ir.Constant(data.reshape(data.shape + trailing))
+    return reshaped(vector, vector.shape + trailing)
+
+
+norm = call_of("nn.batch_norm")
+
+
+@rule(is_tuple_get_item(norm))
+def batch_norm_as_affine(match: Match) -> ir.Expr | None:
+    call, look = match[norm], match.value_of
+    data, gamma, beta, mean, variance = call.op.named_operands(call).values()
+    given = [gamma if call.attrs.scale else None, beta if call.attrs.center else None, mean, variance]
+    channels = (data.shape[call.attrs.axis],)
+    if call.attrs.training or any(p is not None and (not is_tensor(p) or p.shape != channels) for p in given):
+        return None
+    if match.root.index % 3:
+        return (mean, variance)[match.root.index % 3 - 1]  # type: ignore[no-any-return]
+    wide = dtypes.arithmetic(data.dtype)
+    known = all(p is None or array_of(look, p) is not None for p in given)
+    # The same formula is worked out now on arrays, or later on tensors.
+    terms: list[Any] = [
+        p and (np.asarray(array_of(look, p), np.float64) if known else _cast(p, wide)) for p in given
+    ]
+    gamma, beta, mean, variance = terms
+    with np.errstate(all="ignore"):
+        scale = (1 if gamma is None else gamma) / (np.sqrt if known else op.sqrt)(
+            variance + call.attrs.epsilon
+        )
+        shift = -(mean * scale) if beta is None else beta - mean * scale
+        scale, shift = (
+            _along(look, ir.const(term, wide) if known else term, call.attrs.axis, len(data.shape))
+            for term in (scale, shift)
+        )
+    return _cast(_cast(data, wide) * scale + shift, data.dtype)
+
+
+def _cast(expr: ir.Expr, dtype: str) -> ir.Expr:
+    return expr if expr.dtype == dtype else expr.astype(dtype)
+
+
+dropout = call_of("nn.dropout")
+
+
+@rule(is_tuple_get_item(dropout))
+def drop_dropout(match: Match) -> ir.Expr:
+    data = match[dropout].args[0]
+    return op.ones_like(data) if match.root.index % 2 else data  # type: ignore[no-any-return]
+
+
+@rule(call_of("linear", "nn.dense"))
+def linear_as_matmul(match: Match) -> ir.Expr:
+    data, weight, *bias = match.root.args
+    product: ir.Expr = op.matmul(data, op.permute_dims(weight), match.root.attrs.get("out_dtype"))
+    return product + bias[0] if bias else product
+
+
+@rule(call_of("nn.bias_add"))
+def bias_as_sum(match: Match) -> ir.Expr | None:
+    data, bias = match.root.args
+    if not is_tensor(bias) or len(bias.shape) != 1:
+        return None
+    return data + _along(match.value_of, bias, match.root.attrs.axis, len(data.shape))  # type: ignore[no-any-return]
+
+
+RULES = (batch_norm_as_affine, drop_dropout, linear_as_matmul, bias_as_sum)
+COMPOSITES = ("nn.batch_norm", "nn.dropout", "linear", "nn.dense", "nn.bias_add")
+
+
+@function_pass(opt_level=1, name="DecomposeOpsForInference")
+def decompose_ops_for_inference(func: ir.Function, mod: ir.IRModule, ctx: PassContext) -> ir.Function:
+    """Spell batch norm as a scale and a shift, a linear layer as a matmul and a sum, and drop dropout."""
+    return apply_rules(func, RULES) if calls_any(func, *COMPOSITES) else func

@@ -1,0 +1,127 @@
+"""What kind of thing an operator does, found out from its definition where that can be done."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+from relax import dtypes, ir, sym, te, tir
+from relax.errors import RelaxError
+from relax.op.definition import Operator
+
+Lookup: TypeAlias = Callable[[ir.Expr], ir.Expr]
+"""Gives the value behind a variable, as `Match.value_of` does."""
+
+VIEWS = ("reshape", "permute_dims", "broadcast_to", "repeat")
+"""The operators that `View` sees through."""
+
+CONVOLUTIONS = tuple(f"nn.conv{rank}d{kind}" for kind in ("", "_transpose") for rank in (1, 2, 3))
+
+_STEPS = frozenset({"floor", "ceil", "round", "trunc", "floordiv", "floormod", "mod"})
+_INEXACT = frozenset({"matmul", "linear", "nn.attention", *CONVOLUTIONS})
+
+
+def _is_known(ty: ir.Type | None) -> bool:
+    if isinstance(ty, ir.TensorType):
+        return ty.known is not None and ty.dtype is not None
+    if isinstance(ty, ir.TupleType):
+        return all(map(_is_known, ty.fields))
+    return isinstance(ty, ir.PrimType) or (isinstance(ty, ir.ShapeType) and ty.known is not None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _all_known(*types: ir.Type | None) -> bool:
+    return all(map(_is_known, types))
+
+
+def is_concrete(call: ir.Call) -> bool:
+    """Whether `call` is of a tensor operator, and each of its sizes is a number or a symbolic integer."""
+    return isinstance(call.op, Operator) and _all_known(call.ty, *[arg.ty for arg in call.args])
+
+
+def shape_of(expr: ir.Expr) -> tuple[sym.Dim, ...]:
+    """The shape that an operator sees in an operand of a concrete call, which may be a scalar or a shape."""
+    ty = expr.ty
+    if isinstance(ty, ir.ShapeType):
+        return (ty.ndim,)
+    return expr.shape if isinstance(ty, ir.TensorType) else ()
+
+
+def is_tensor(expr: ir.Expr) -> bool:
+    return isinstance(expr.ty, ir.TensorType)
+
+
+@functools.lru_cache(maxsize=1024)
+def _primitives(
+    op: Operator[te.Tensor], kinds: tuple[str | None, ...], attrs: ir.Attrs
+) -> frozenset[str] | None:
+    """The scalar operations that `op` is made of, or None if it does not work element by element."""
+    shape = tuple(sym.Var(name) for name in "abc")
+    try:
+        with te.tracing():
+            result = op.expand([() if kind is None else te.placeholder(shape, kind) for kind in kinds], attrs)
+    except RelaxError:
+        return None
+    if not isinstance(result, te.Tensor) or result.shape != shape:
+        return None
+    found: set[str] = set()
+    for stage in te.stages([result]):
+        if isinstance(stage, te.Written) or stage.shape not in (shape, ()):
+            return None
+        if isinstance(stage, te.Computed):
+            for node in tir.nodes(stage.body):
+                if node.dims and not (isinstance(node, tir.Load) and node.dims == stage.axes):
+                    return None
+                if isinstance(node, tir.Prim):
+                    found.add(node.op)
+    return frozenset(found)
+
+
+def _primitives_of(value: ir.Expr) -> frozenset[str] | None:
+    if not isinstance(value, ir.Call) or not isinstance(value.op, Operator) or not is_concrete(value):
+        return None
+    if not {"axis", "axes", "layout"}.isdisjoint(value.attrs) or tuple in map(type, value.attrs.values()):
+        return None
+    if not set(value.op.operand_kinds.values()) <= {"tensor", "optional"}:
+        return None
+    if not value.args or any(isinstance(arg.ty, ir.ShapeType) for arg in value.args):
+        return None
+    return _primitives(value.op, tuple(getattr(arg.ty, "dtype", None) for arg in value.args), value.attrs)
+
+
+def is_elementwise(value: ir.Expr) -> bool:
+    """Whether `value` is a call that works out each element from those at its place, with broadcasting."""
+    return _primitives_of(value) is not None
+
+
+def _has_steps(call: ir.Call) -> bool:
+    """Whether the result jumps as a float operand changes smoothly."""
+    ty = call.ty
+    result = ty.fields[0] if isinstance(ty, ir.TupleType) and ty.fields else ty
+    if not dtypes.is_float(getattr(result, "dtype", None) or "bool"):
+        return call.op_name not in ("isnan", "isinf", "isfinite")
+    return not _STEPS.isdisjoint(_primitives_of(call) or ())
+
+
+def rounded_later(func: ir.Function) -> set[ir.Var]:
+    """The variables that reach a rounding or a comparison, with no long sum in between to blur them."""
+    found: set[ir.Var] = set()
+
+    def visit(seq: ir.SeqExpr) -> None:
+        for binding in reversed(seq.bindings):
+            value = binding.value
+            if isinstance(value, ir.If | ir.Function):
+                inner = (value.true_branch, value.false_branch) if isinstance(value, ir.If) else (value.body,)
+                for body in inner:
+                    assert isinstance(body, ir.SeqExpr)
+                    if binding.var in found or isinstance(value, ir.Function):
+                        found.update(ir.used_vars(body.body))
+                    visit(body)
+            elif isinstance(value, ir.Call) and value.op_name in _INEXACT:
+                continue
+            elif binding.var in found or (
+                isinstance(value, ir.Call) and (not isinstance(value.op, Operator) or _has_steps(value))
+            ):
+                found.update(ir.used_vars(value))
+
+    visit(func.seq)
+    return found

@@ -1,0 +1,1 @@
+"""Tables of rewrite rules, from which the passes are put together."""

@@ -1,0 +1,156 @@
+"""Rules that hand `nn.attention` the work that was done on its operands: scales, repeats and masks."""
+
+import math
+from typing import Any, NamedTuple
+
+from relax import ir, op, sym, tir
+from relax.sym import Dim
+from relax_patterns.dpl import Match, rule
+from relax_patterns.passes.constants import scalar_value, uniform_value
+from relax_patterns.passes.formulas import Formulas, constant_value
+from relax_patterns.passes.operators import VIEWS, Lookup, shape_of
+from relax_patterns.passes.rules.algebra import unstretched
+from relax_patterns.passes.sweep import call_of, producer, sweep_of
+from relax_patterns.passes.views import View, reshaped
+
+attention = call_of("nn.attention")
+
+_BEYOND_ALL_SCORES = -1e30
+"""A bias below this gives a weight of exactly 0, as long as its row has a key without one."""
+
+
+def _operands(call: ir.Call) -> dict[str, Any]:
+    return op.nn.attention.named_operands(call)
+
+
+def _changed(call: ir.Call, **changes: Any) -> ir.Expr:
+    return op.nn.attention(**{**_operands(call), **call.attrs, **changes})  # type: ignore[no-any-return]
+
+
+def _split_factor(look: Lookup, expr: ir.Expr) -> tuple[ir.Expr, ir.Expr, bool] | None:
+    """`expr` without a scalar factor that lies behind its views, the factor, and whether it divides."""
+    if view := producer(look, expr, *VIEWS):
+        found = _split_factor(look, view.args[0])
+        return found and (view.replace(args=[found[0], *view.args[1:]]), *found[1:])
+    if call := producer(look, expr, "multiply", "divide"):
+        for rest, factor in (call.args, call.args[::-1])[: 1 + (call.op_name == "multiply")]:
+            if set(shape_of(factor)) <= {1} and rest.ty == call.ty:
+                return rest, factor, call.op_name == "divide"
+    return None
+
+
+@rule(attention)
+def absorb_scales(match: Match) -> ir.Expr | None:
+    """A constant factor joins `scale`. One that is known only at run time moves from the key to the query."""
+    call = match.root
+    query, depth = call.args[0], call.args[0].shape[3]
+    scale = call.attrs.get("scale")
+    if scale is None and isinstance(depth, int) and depth:
+        scale = depth**-0.5
+    for position, name in enumerate(("query", "key")):
+        if (found := _split_factor(match.value_of, call.args[position])) is None:
+            continue
+        rest, factor, divides = found
+        number = scalar_value(match.value_of, factor)
+        if number is not None and scale is not None and 0 < number < math.inf:
+            return _changed(call, **{name: rest}, scale=scale / number if divides else scale * number)
+        if number is None and name == "key":
+            factor = reshaped(factor, ())
+            return _changed(call, query=query / factor if divides else query * factor, key=rest)
+    return None
+
+
+@rule(attention)
+def share_heads(match: Match) -> ir.Expr | None:
+    """The operator lets a group of queries share a head, so keys and values need not be repeated."""
+    views = [View.of(match.value_of, arg)[0] for arg in match.root.args[1:3]]
+    innermost = {view.axes[2][-1] if view.axes[2] else None for view in views}
+    run = innermost.pop()
+    if innermost or run is None or not run.repeats or not isinstance(run.size, int):
+        return None
+    key, value = (view.with_axis(2, view.axes[2][:-1]).build() for view in views)
+    return _changed(match.root, key=key, value=value)
+
+
+@rule(attention)
+def shrink_masks(match: Match) -> ir.Expr | None:
+    """Drop a broadcast of the bias or the mask, and either of them if it changes nothing."""
+    for name, neutral in (("bias", 0), ("mask", True)):
+        if (operand := _operands(match.root)[name]) is not None:
+            if uniform_value(match.value_of, operand) == neutral:
+                return _changed(match.root, **{name: None})
+            if (smaller := unstretched(match.value_of, operand)) is not operand:
+                return _changed(match.root, **{name: smaller})
+    return None
+
+
+class _Diagonal(NamedTuple):
+    """A tensor whose formula changes where the key's position exceeds the query's by more than `offset`."""
+
+    offset: Dim
+    before: Any
+    beyond: Any
+    """The value on either side, or None if it varies there."""
+
+
+def _diagonals(look: Lookup, expr: ir.Expr, shape: tuple[Dim, ...]) -> list[_Diagonal]:
+    if isinstance(look(expr), ir.Var) or 1 in (1, 1, *shape_of(expr))[-2:]:
+        return []
+    element = Formulas(look).element(expr, shape)
+    row, column = element.axes[-2:]
+    found = []
+    for node in tir.nodes(element.body):
+        if isinstance(node, tir.Compare) and node.op == "<":
+            for offset, holds in (
+                (column - row - node.dims[0] - 1, True),
+                (node.dims[0] + column - row, False),
+            ):
+                if sym.free_vars(offset).isdisjoint((*element.axes, tir.FROM_DATA)):
+                    sides = (
+                        tir.substitute(element.body, {node: tir.const(side)}) for side in (holds, not holds)
+                    )
+                    found.append(_Diagonal(offset, *map(constant_value, sides)))
+    return found
+
+
+@rule(attention)
+def recognize_causal_mask(match: Match) -> ir.Expr | None:
+    """A bias or a mask that hides all later keys. It is dropped, unless it does more than that."""
+    call, operands, memo = match.root, _operands(match.root), sweep_of(match).memo
+    if call.attrs.get("causal_mask"):
+        return None
+    batch, queries, heads, _ = call.shape
+    keys = operands["key"].shape[1]
+    for name, other, neutral in (("mask", "bias", True), ("bias", "mask", 0)):
+        if operands[name] is None:
+            continue
+        key = operands[name], (batch, heads, queries, keys)
+        if key not in memo:
+            memo[key] = _diagonals(match.value_of, *key)
+        for offset, before, beyond in memo[key]:
+            kind = (
+                "TopLeft"
+                if sym.same(offset, 0)
+                else "BottomRight"
+                if sym.same(offset, keys - queries)
+                else None
+            )
+            hidden = (
+                beyond
+                if name == "bias"
+                else call.attrs.get("mask_value", -math.inf)
+                if beyond is False
+                else None
+            )
+            if kind is None or hidden is None:
+                continue
+            # Behind a finite value a key counts again once the whole row is hidden, so that must not happen.
+            alone = before == neutral and operands[other] is None and sym.nonnegative(offset)
+            if hidden == -math.inf or (hidden < _BEYOND_ALL_SCORES and alone):
+                dropped = {name: None} if before == neutral else {}
+                reset = {"mask_value": -math.inf} if "mask" in dropped else {}
+                return _changed(call, causal_mask=kind, **dropped, **reset)
+    return None
+
+
+RULES = (absorb_scales, share_heads, shrink_masks, recognize_causal_mask)

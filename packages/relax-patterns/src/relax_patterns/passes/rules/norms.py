@@ -1,0 +1,93 @@
+"""Recognising norms and softmax that are spelled out in arithmetic. A norm grows from the inside out."""
+
+from relax import dtypes, ir, op, sym
+from relax.op.definition import normalize_axes
+from relax_patterns.dpl import Match, is_op, rule, wildcard
+from relax_patterns.passes.constants import scalar_value
+from relax_patterns.passes.operators import is_tensor
+from relax_patterns.passes.sweep import call_of, producer
+from relax_patterns.passes.views import reshaped
+
+x, y, epsilon, exponent = wildcard(), wildcard(), wildcard(), wildcard()
+
+
+def _reduced_axes(call: ir.Call) -> tuple[int, ...] | None:
+    """The axes of a reduction whose result broadcasts back against its float operand."""
+    if not call.attrs.get("keepdims") or not dtypes.is_float(call.dtype):
+        return None
+    return tuple(sorted(normalize_axes(call.attrs.get("axis"), len(call.shape)))) or None
+
+
+spread = is_op("mean")(x * x) | is_op("variance")(y)
+shifted = spread + epsilon
+
+
+@rule(x * is_op("rsqrt")(shifted) | x / is_op("sqrt")(shifted) | x * is_op("power")(shifted, exponent))
+def recognize_norm(match: Match) -> ir.Expr | None:
+    axes, small = _reduced_axes(match[spread]), scalar_value(match.value_of, match[epsilon])
+    if (
+        axes is None
+        or small is None
+        or (exponent in match and scalar_value(match.value_of, match[exponent]) != -0.5)
+    ):
+        return None
+    if difference := producer(match.value_of, match[x], "subtract"):
+        data, centre = difference.args[0], producer(match.value_of, difference.args[1], "mean")
+        same = centre is not None and match.value_of(centre.args[0]) is match.value_of(data)
+        if (
+            centre
+            and same
+            and _reduced_axes(centre) == axes
+            and (y not in match or match.value_of(y) is match.value_of(data))
+        ):
+            return op.nn.layer_norm(data, None, None, axes, small)  # type: ignore[no-any-return]
+    return None if y in match else op.nn.rms_norm(match[x], None, axes, small)
+
+
+def _as_parameter(match: Match, name: str) -> ir.Expr | None:
+    """The norm with `y` as its operand `name`, if it has none yet and `y` varies only along its axes."""
+    call, value = match[norm], match[y]
+    operands = call.op.named_operands(call)
+    later = list(operands)[list(operands).index(name) :] if name in operands else None
+    if later is None or any(operands[other] is not None for other in later):
+        return None
+    if not is_tensor(value) or not match.single_use(norm) or len(value.shape) > len(call.shape):
+        return None
+    axes = normalize_axes(call.attrs.axes, len(call.shape))
+    sizes = (1,) * (len(call.shape) - len(value.shape)) + value.shape
+    if list(axes) != sorted(axes) or not all(
+        sym.same(size, call.shape[axis] if axis in axes else 1) for axis, size in enumerate(sizes)
+    ):
+        return None
+    switch = {"gamma": {"scale": True}, "beta": {"center": True}}.get(name, {})
+    operands[name] = reshaped(value, [sizes[axis] for axis in axes])
+    return call.op(**operands, **{**call.attrs, **switch})  # type: ignore[no-any-return]
+
+
+norm = call_of("nn.layer_norm", "nn.rms_norm")
+
+
+@rule(norm * y)
+def absorb_weight(match: Match) -> ir.Expr | None:
+    return _as_parameter(match, "gamma" if match[norm].op_name == "nn.layer_norm" else "weight")
+
+
+@rule(norm + y)
+def absorb_shift(match: Match) -> ir.Expr | None:
+    return _as_parameter(match, "beta")
+
+
+peak = is_op("max")(x)
+powers = is_op("exp")(x - peak)
+total = is_op("sum")(powers)
+
+
+@rule(powers / total)
+def recognize_softmax(match: Match) -> ir.Expr | None:
+    axes = _reduced_axes(match[total])
+    if axes is None or len(axes) != 1 or _reduced_axes(match[peak]) != axes:
+        return None
+    return op.nn.softmax(match[x], axes[0])  # type: ignore[no-any-return]
+
+
+RULES = (recognize_norm, absorb_weight, absorb_shift, recognize_softmax)

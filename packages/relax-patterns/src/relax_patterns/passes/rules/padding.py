@@ -1,0 +1,45 @@
+"""Rules for explicit padding."""
+
+from relax import ir, sym
+from relax.op.nn.sliding import Layout, per_axis, spatial_axes
+from relax.op.nn.spatial import padding_pairs
+from relax_patterns.dpl import Match, is_op, rule, wildcard
+from relax_patterns.passes.constants import uniform_value
+from relax_patterns.passes.operators import shape_of
+from relax_patterns.passes.sweep import call_of
+
+pad = call_of("nn.pad")
+
+
+@rule(pad)
+def drop_empty_padding(match: Match) -> ir.Expr | None:
+    data = match.root.args[0]
+    pairs = padding_pairs(match.root.attrs.pad_width, len(shape_of(data)))
+    return data if set(pairs) <= {(0, 0)} else None
+
+
+@rule((is_op("nn.conv1d") | is_op("nn.conv2d") | is_op("nn.conv3d"))(pad, wildcard()))
+def pad_in_convolution(match: Match) -> ir.Expr | None:
+    conv, (data, *fill) = match.root, match[pad].args
+    if match[pad].attrs.pad_mode != "constant" or (fill and uniform_value(match.value_of, fill[0]) != 0):
+        return None
+    rank = int(conv.op_name[-2])
+    layout = Layout(conv.attrs.data_layout, "NC" + spatial_axes(rank))
+    pairs = padding_pairs(match[pad].attrs.pad_width, len(data.shape))
+    widths = {letter: pair for (letter, _), pair in zip(layout.parts, pairs)}
+    spatial = [widths.pop(letter) for letter in spatial_axes(rank)]
+    extra = [pair[side] for side in (0, 1) for pair in spatial]
+    if (
+        set(widths.values()) != {(0, 0)}
+        or set(layout.blocks) - {"N", "C"}
+        or not all(map(sym.nonnegative, extra))
+    ):
+        return None
+    given = conv.attrs.padding
+    own = (
+        given if isinstance(given, tuple) and len(given) == 2 * rank else per_axis(given, rank, "padding") * 2
+    )
+    return conv.replace(args=[data, conv.args[1]], padding=[a + b for a, b in zip(own, extra)])  # type: ignore[no-any-return]
+
+
+RULES = (drop_empty_padding, pad_in_convolution)

@@ -1,0 +1,142 @@
+"""Rules for the operators that only move elements: each chain of them gets its shortest spelling."""
+
+from itertools import accumulate
+
+from relax import ir, op, sym
+from relax.op.definition import normalize_axes, normalize_axis
+from relax.op.indexing import slice_extent
+from relax.sym import Dim
+from relax_patterns.dpl import Match, is_op, is_tuple, is_tuple_get_item, rule, wildcard
+from relax_patterns.passes.operators import VIEWS, is_tensor
+from relax_patterns.passes.sweep import call_of, producer
+from relax_patterns.passes.views import View, reshaped
+
+x = wildcard()
+
+
+@rule(call_of("expand_dims", "squeeze", "flatten", "nn.batch_flatten"))
+def spell_as_reshape(match: Match) -> ir.Expr:
+    return reshaped(match.root.args[0], match.root.shape)
+
+
+@rule(call_of(*VIEWS))
+def shorten_view(match: Match) -> ir.Expr | None:
+    view, length = View.of(match.value_of, match.root)
+    if length == 0 or (length == 1 and len(view.runs) > 1):
+        return None
+    built = view.build()
+    moves_nothing = match.root.op_name != "reshape" and length == 1
+    if view.cost(built) < length or (moves_nothing and producer(match.value_of, built, "reshape")):
+        return built
+    return None
+
+
+@rule(is_op("reshape")(is_op("reshape")(x, wildcard()), wildcard()))
+def merge_reshapes(match: Match) -> ir.Expr:
+    """For sizes that `View` cannot factor."""
+    return reshaped(match[x], match.root.shape)
+
+
+def slice_bounds(call: ir.Call) -> dict[int, tuple[Dim, Dim]] | None:
+    """The start and the length along each axis that a slice shortens. None if it has other steps than 1."""
+    source = call.args[0]
+    if not is_tensor(source) or set(call.attrs.get("strides") or ()) - {1}:
+        return None
+    bounds = {}
+    axes = normalize_axes(call.attrs.axes, len(call.shape))
+    for axis, begin, end in zip(axes, call.attrs.begin, call.attrs.end):
+        if not sym.same(call.shape[axis], source.shape[axis]):
+            literal = call.attrs.get("assume_inbound") and begin is not None and end is not None
+            bounds[axis] = (
+                begin if literal else slice_extent(source.shape[axis], begin, end, 1)[0],
+                call.shape[axis],
+            )
+    return bounds
+
+
+def sliced(source: ir.Expr, bounds: dict[int, tuple[Dim, Dim]]) -> ir.Expr:
+    """The part of `source` with these starts and lengths, which must lie inside it."""
+    axes = [axis for axis in sorted(bounds) if not sym.same(bounds[axis][1], source.shape[axis])]
+    if not axes:
+        return source
+    begin, end = [bounds[axis][0] for axis in axes], [sym.total(bounds[axis]) for axis in axes]
+    symbolic = not all(isinstance(size, int) for size in (*begin, *end, *[source.shape[a] for a in axes]))
+    return op.strided_slice(source, axes, begin, end, assume_inbound=symbolic)  # type: ignore[no-any-return]
+
+
+@rule(is_op("strided_slice")(x))
+def shorten_slice(match: Match) -> ir.Expr | None:
+    """Drop a slice of everything, merge one with the slice before it, or take it from a part of a concat."""
+    bounds = slice_bounds(match.root)
+    if not bounds:
+        return None if bounds is None else match[x]
+    inner = producer(match.value_of, match[x], "strided_slice")
+    if inner is not None and (merged := slice_bounds(inner)) is not None:
+        for axis, (start, length) in bounds.items():
+            merged[axis] = start + merged.get(axis, (0,))[0], length
+        return sliced(inner.args[0], merged)
+    joined = producer(match.value_of, match[x], "concat")
+    parts = None if joined is None else match.value_of(joined.args[0])
+    if joined is None or not isinstance(parts, ir.Tuple) or joined.attrs.axis is None:
+        return None
+    axis = normalize_axis(joined.attrs.axis, len(joined.shape))
+    if axis in bounds and all(map(is_tensor, parts)):
+        start, length = bounds[axis]
+        for part, offset in zip(parts, accumulate((part.shape[axis] for part in parts), initial=0)):
+            if sym.nonnegative(start - offset) and sym.nonnegative(
+                offset + part.shape[axis] - start - length
+            ):
+                return sliced(part, bounds | {axis: (start - offset, length)})
+    return None
+
+
+split = is_op("split")(x)
+
+
+@rule(is_tuple_get_item(split))
+def split_as_slices(match: Match) -> ir.Expr | None:
+    """A slice folds into the indexing of its user, whatever becomes of the other parts."""
+    if not is_tensor(match[x]):
+        return None
+    axis = normalize_axis(match[split].attrs.axis, len(match[x].shape))
+    sizes = [field.known[axis] for field in match[split].ty.fields]
+    if not sym.same(sym.total(sizes), match[x].shape[axis]):
+        return None
+    index = match.root.index
+    return sliced(match[x], {axis: (sym.total(sizes[:index]), sizes[index])})
+
+
+parts = is_tuple(None)
+
+
+@rule(is_op("concat")(parts))
+def drop_empty_parts(match: Match) -> ir.Expr | None:
+    fields, axis = match[parts].fields, match.root.attrs.axis
+    if axis is None or not all(map(is_tensor, fields)):
+        return None
+    kept = [part for part in fields if not sym.same(part.shape[axis], 0)] or fields[:1]
+    if len(kept) == 1:
+        return kept[0]  # type: ignore[no-any-return]
+    return match.root.replace(args=[ir.Tuple(kept)]) if len(kept) < len(fields) else None
+
+
+inner_transpose = is_op("permute_dims")(x)
+between = is_op("astype")(inner_transpose)
+
+
+@rule(is_op("permute_dims")(between))
+def bring_transposes_together(match: Match) -> ir.Expr | None:
+    if not match.single_use(between):
+        return None
+    return match[between].replace(args=[match.root.replace(args=[match[inner_transpose]])])  # type: ignore[no-any-return]
+
+
+RULES = (
+    spell_as_reshape,
+    shorten_view,
+    merge_reshapes,
+    shorten_slice,
+    split_as_slices,
+    drop_empty_parts,
+    bring_transposes_together,
+)

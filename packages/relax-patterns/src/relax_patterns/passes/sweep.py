@@ -1,0 +1,113 @@
+"""How the passes apply their rules: never at the price of a type or of a run-time check on sizes."""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property, reduce
+from operator import or_
+from typing import Any
+
+from relax import ir, sym
+from relax.op.definition import Operator
+from relax_patterns.dpl import DFPattern, Match, Rule, RuleSet, is_op
+from relax_patterns.dpl.rules import Sweep, scopes
+from relax_patterns.passes.operators import is_concrete, rounded_later
+
+
+class CarefulSweep(Sweep):
+    """Shows rules only calls whose sizes are known, and refuses a result that is not a full substitute.
+
+    An operator checks at run time what it cannot prove about its sizes. A result must have the same type
+    as the value that it replaces, and the calls that lead to it must make all the same checks.
+    """
+
+    def __init__(self, rules: RuleSet, func: ir.Function, repeat: bool) -> None:
+        super().__init__(rules, func, repeat)
+        self.memo: dict[Hashable, Any] = {}
+        """For rules to keep what they have worked out during this sweep."""
+        self._source = func
+        self._current: ir.Var | None = None
+        self._bits: dict[sym.Cond, int] = {}
+        self._guards: dict[ir.Expr, int] = {}
+        self._concrete: dict[ir.Expr, bool] = {}
+        self._waived = 0
+
+    def is_rounded_later(self) -> bool:
+        """Whether a change in the last bit of the current value could make a large one further on."""
+        return self._current in self._rounded
+
+    def waive_guards(self, call: ir.Call) -> None:
+        """Declare that the result being built checks, or has proved, what `call` requires of its sizes."""
+        self._waived |= self._own_guards(call)
+
+    def definition(self, var: ir.Var) -> ir.Expr | None:
+        value = super().definition(var)
+        return value if value is None or self._is_open(value) else None
+
+    def candidates(self, value: ir.Expr) -> list[Rule]:
+        return super().candidates(value) if self._is_open(value) else []
+
+    def accepts(self, value: ir.Expr, result: ir.Expr) -> bool:
+        waived, self._waived = self._waived, 0
+        return result.ty == value.ty and not self._all_guards(value) & ~self._all_guards(result) & ~waived
+
+    def visit(self, emitter: ir.Emitter, binding: ir.Binding) -> ir.Expr | None:
+        self._current = binding.var
+        result = super().visit(emitter, binding)
+        self._all_guards(binding.value if result is None else result)  # now, to keep the recursion shallow
+        return result
+
+    @cached_property
+    def _rounded(self) -> set[ir.Var]:
+        return rounded_later(self._source)
+
+    def _is_open(self, value: ir.Expr) -> bool:
+        if value not in self._concrete:
+            self._concrete[value] = not isinstance(value, ir.Call) or is_concrete(value)
+        return self._concrete[value]
+
+    def _own_guards(self, call: ir.Call) -> int:
+        bits = 0
+        if isinstance(call.op, Operator) and self._is_open(call):
+            for guard in call.op.trace(call).guards:
+                bits |= self._bits.setdefault(guard.cond, 1 << len(self._bits))
+        return bits
+
+    def _all_guards(self, expr: ir.Expr) -> int:
+        """The conditions that are checked on the way to `expr`, as a set of bits."""
+        value = self.resolve(expr)
+        if not value.operands:
+            return 0
+        if value not in self._guards:
+            own = self._own_guards(value) if isinstance(value, ir.Call) else 0
+            self._guards[value] = reduce(or_, map(self._all_guards, value.operands), own)
+        return self._guards[value]
+
+
+def sweep_of(match: Match) -> CarefulSweep:
+    assert isinstance(match.graph, CarefulSweep), "this rule must be applied by `apply_rules`"
+    return match.graph
+
+
+def apply_rules(func: ir.Function, rules: Iterable[Rule]) -> ir.Function:
+    return RuleSet(rules).apply(func, CarefulSweep)
+
+
+def call_of(*names: str) -> DFPattern:
+    """The pattern of a call of any of these operators, with any arguments."""
+    return is_op(*names)(None)
+
+
+def producer(look: Callable[[ir.Expr], ir.Expr], expr: ir.Expr, *names: str) -> ir.Call | None:
+    """The call that computes `expr`, if it is of one of these operators."""
+    value = look(expr)
+    return value if isinstance(value, ir.Call) and value.op_name in names else None
+
+
+def calls_in(func: ir.Function) -> list[ir.Call]:
+    """The calls of a normal function, with those in its branches and closures."""
+    values = (binding.value for seq in scopes(func) for binding in seq.bindings)
+    return [value for value in values if isinstance(value, ir.Call)]
+
+
+def calls_any(func: ir.Function, *names: str) -> bool:
+    """Whether a function uses one of these operators. A pass with nothing to do need not sweep."""
+    return any(call.op_name in names for call in calls_in(func))
