@@ -54,7 +54,7 @@ def _from_parts(expr: ir.Expr, types: list[Type]) -> Type:
             if not isinstance(types[0], FuncType | ObjectType):
                 raise IRError(f"{expr.op} is {types[0]}, which cannot be called")
             if expr.ty_args:
-                return expr.ty_args[0] if len(expr.ty_args) == 1 else TupleType(expr.ty_args)
+                return stated_type(expr.ty_args)
             return (
                 call_result(types[0], types[1:], str(expr.op)) if isinstance(types[0], FuncType) else types[0]
             )
@@ -63,13 +63,7 @@ def _from_parts(expr: ir.Expr, types: list[Type]) -> Type:
         case ir.TupleGetItem():
             return _item(types[0], expr.index)
         case ir.If():
-            cond = types[0]
-            scalar = isinstance(cond, PrimType | ObjectType) or (
-                isinstance(cond, TensorType)
-                and all(not isinstance(d, int) or d == 1 for d in cond.dims or ())
-            )
-            if not scalar:
-                raise ShapeError(f"the condition of an If must be a single value, not {cond}")
+            require_scalar(types[0], "the condition of an If")
             return join(types[1], types[2])
         case ir.Function():
             ret = expr.ret_ty if expr.ret_ty is not None else types[-1]
@@ -77,6 +71,17 @@ def _from_parts(expr: ir.Expr, types: list[Type]) -> Type:
         case ir.SeqExpr():
             return forget(types[0], _own_symbols(expr))
     return types[0]
+
+
+def stated_type(ty_args: Sequence[Type]) -> Type:
+    """The result of a call that states these types."""
+    return ty_args[0] if len(ty_args) == 1 else TupleType(ty_args) if ty_args else ObjectType()
+
+
+def require_scalar(ty: Type | None, what: str) -> None:
+    single = isinstance(ty, TensorType) and all(not isinstance(d, int) or d == 1 for d in ty.dims or ())
+    if not single and not isinstance(ty, PrimType | ObjectType):
+        raise ShapeError(f"{what} must be a single value, not {ty}")
 
 
 def _own_symbols(seq: ir.SeqExpr) -> set[sym.Var]:

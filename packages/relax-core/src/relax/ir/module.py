@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -22,8 +23,19 @@ def _name(key: str | GlobalVar) -> str:
     return key.name_hint if isinstance(key, GlobalVar) else key
 
 
+@dataclass(frozen=True, init=False, repr=False)
+class KernelType(FuncType):
+    """The type of a reference to a kernel, by which `call_tir` checks its arguments."""
+
+    kernel: PrimFunc
+
+    def __init__(self, kernel: PrimFunc) -> None:
+        super().__init__()
+        object.__setattr__(self, "kernel", kernel)
+
+
 def function_type(func: BaseFunc) -> Type | None:
-    return FuncType() if isinstance(func, PrimFunc) else func.ty
+    return KernelType(func) if isinstance(func, PrimFunc) else func.ty
 
 
 class IRModule(Printable):

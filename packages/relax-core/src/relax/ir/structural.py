@@ -78,7 +78,11 @@ def _label(node: Any) -> Any:
             return node.fingerprint
         case FuncType():
             return "FuncType"
-        case ir.Expr() | Type() | ir.Binding() | ir.BindingBlock() | IRModule():
+        case ir.Var():
+            return "Var"
+        case ir.Binding():
+            return type(node).__name__, type(node.var).__name__
+        case ir.Expr() | Type() | ir.BindingBlock() | IRModule():
             return type(node).__name__
         case bool() | float():
             return "number", repr(node)  # tells 0.0 from -0.0, and takes NaN for itself

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from relax import dtypes, sym
-from relax.errors import ShapeError
+from relax.errors import IRError, ShapeError
 from relax.sym import Dim
 from relax.sym.named import parse_dim
 
@@ -188,6 +188,23 @@ class FuncType(Type):
         return f"Callable({'...' if self.params is None else self.params}, {self.ret})"
 
 
+def as_type(value: Any) -> Type:
+    """`value`, which is a type or makes one from no arguments, as a bare `R.Tensor` does."""
+    ty = value() if callable(value) and getattr(value, "makes_type", False) else value
+    if not isinstance(ty, Type):
+        raise IRError(f"a type such as TensorType(shape, dtype) is needed, not {value!r}")
+    return ty
+
+
+def covers(wide: Type, narrow: Type) -> bool:
+    """Whether each value of the type `narrow` is also one of the type `wide`."""
+    if isinstance(wide, TupleType) and isinstance(narrow, TupleType):
+        return len(wide.fields) == len(narrow.fields) and all(map(covers, wide.fields, narrow.fields))
+    if isinstance(wide, FuncType) and isinstance(narrow, FuncType):
+        return narrow.purity or not wide.purity
+    return join(wide, narrow) == wide
+
+
 def bound_symbols(*types: Type | None) -> list[sym.Var]:
     """The symbols that a value of these types gives a value to: those that are a whole dimension."""
     dims = (dim for ty in types if ty is not None for dim in ty.known_dims())
@@ -225,7 +242,7 @@ def paired_dims(a: Type, b: Type) -> list[tuple[Dim | None, Dim | None]] | None:
     if isinstance(a, ObjectType) or isinstance(b, ObjectType):
         return []
     if type(a) is not type(b):
-        return None
+        return [] if isinstance(a, FuncType) and isinstance(b, FuncType) else None
     kinds = {getattr(a, "dtype", None), getattr(b, "dtype", None)} - {None}
     if len(kinds) > 1:
         return None

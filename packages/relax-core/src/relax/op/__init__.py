@@ -1,7 +1,7 @@
 """The operators, a family to a file."""
 
 from relax.op import image, nn, vision
-from relax.op.core import call_tir, shape_of, tensor_to_shape
+from relax.op.core import call_tir, call_tir_with_grad, shape_of, tensor_to_shape
 from relax.op.creation import (
     arange,
     eye,
@@ -86,6 +86,16 @@ from relax.op.elementwise import (
     where,
     wrap_param,
 )
+from relax.op.external import (
+    assert_op,
+    call_dps_packed,
+    call_packed,
+    call_pure_packed,
+    invoke_closure,
+    invoke_pure_closure,
+    make_closure,
+    print,
+)
 from relax.op.indexing import (
     dynamic_strided_slice,
     gather_elements,
@@ -133,6 +143,7 @@ __all__ = [
     "argsort",
     "asin",
     "asinh",
+    "assert_op",
     "astype",
     "atan",
     "atan2",
@@ -143,7 +154,11 @@ __all__ = [
     "bitwise_xor",
     "broadcast_to",
     "bucketize",
+    "call_dps_packed",
+    "call_packed",
+    "call_pure_packed",
     "call_tir",
+    "call_tir_with_grad",
     "ceil",
     "clip",
     "collapse_sum_like",
@@ -180,6 +195,8 @@ __all__ = [
     "image",
     "index_put",
     "index_tensor",
+    "invoke_closure",
+    "invoke_pure_closure",
     "isfinite",
     "isinf",
     "isnan",
@@ -194,6 +211,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "make_closure",
     "masked_fill",
     "matmul",
     "max",
@@ -217,6 +235,7 @@ __all__ = [
     "outer",
     "permute_dims",
     "power",
+    "print",
     "prod",
     "quantize",
     "repeat",

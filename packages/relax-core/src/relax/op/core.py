@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from relax import dtypes, ir
-from relax.errors import DTypeError, IRError
+from relax import dtypes, ir, te
+from relax.errors import DTypeError, IRError, RelaxError
+from relax.ir.module import KernelType
 from relax.sym import Dim
 
 
@@ -36,10 +37,42 @@ def _tensor_to_shape(call: ir.Call) -> ir.Type:
     return ir.ShapeType(ndim=length if isinstance(length, int) else -1)
 
 
-CALL_TIR = Builtin("call_tir", lambda call: call.ty_args[0])
+def _call_tir(call: ir.Call) -> ir.Type:
+    callee, args = call.args[0].ty, call.args[1].ty
+    if not isinstance(callee, ir.FuncType) or callee.params is not None:
+        raise IRError(f"call_tir needs a kernel, but {call.args[0]} is {callee}")
+    if isinstance(callee, KernelType) and isinstance(args, ir.TupleType):
+        scalars = call.args[2].ty if len(call.args) > 2 else ir.ShapeType([])
+        try:
+            _check_kernel_call(callee.kernel, args.fields, fields_of(call.ty_args[0]), scalars)
+        except RelaxError as error:
+            raise type(error)(f"call_tir({call.args[0]}, {args}) -> {call.ty_args[0]}: {error}") from None
+    return call.ty_args[0]
+
+
+def _check_kernel_call(
+    kernel: te.PrimFunc, args: Sequence[ir.Type], results: Sequence[ir.Type], scalars: ir.Type | None
+) -> None:
+    if (len(args), len(results)) != (len(kernel.inputs), len(kernel.outputs)):
+        raise IRError(f"the kernel has {len(kernel.inputs)} inputs and {len(kernel.outputs)} outputs")
+    shapes = []
+    for tensor, ty in zip((*kernel.inputs, *kernel.outputs), (*args, *results)):
+        if isinstance(ty, ir.TensorType) and ty.dtype not in (None, tensor.dtype):
+            raise DTypeError(f"the kernel's {tensor.name} is {tensor.dtype}, but is given {ty.dtype}")
+        if isinstance(ty, ir.TensorType) and ty.known is not None:
+            shapes.append(ty.known)
+    if (
+        len(shapes) == len(args) + len(results)
+        and isinstance(scalars, ir.ShapeType)
+        and scalars.known is not None
+    ):
+        with te.tracing():  # what stays undecided is checked when the program runs
+            kernel.bind(shapes, scalars.known)
+
+
+CALL_TIR = Builtin("call_tir", _call_tir)
 SHAPE_OF = Builtin("shape_of", _shape_of)
 TENSOR_TO_SHAPE = Builtin("tensor_to_shape", _tensor_to_shape)
-
 
 
 def call_tir(
@@ -51,18 +84,47 @@ def call_tir(
     out_sinfo: ir.Type | Sequence[ir.Type] | None = None,
 ) -> ir.Call:
     """Run the kernel `func` on `args`, into new tensors of `out_ty`. `tir_vars` are its scalars."""
-    result = out_ty if out_ty is not None else out_sinfo
-    ty = ir.TupleType(result) if isinstance(result, Sequence) else result
-    if ty is None or not all(
-        isinstance(t, ir.TensorType) and t.known is not None and t.dtype for t in fields_of(ty)
-    ):
-        raise IRError(f"call_tir needs the shape and dtype of each output, not {ty}")
-    operands: list[Any] = [func, args if isinstance(args, list | tuple | ir.Tuple) else [args]]
+    ty = destination_type("call_tir", out_sinfo if out_ty is None else out_ty)
+    if not isinstance(func, ir.Expr):
+        raise IRError(f"call_tir needs the GlobalVar of a kernel, such as add_func returns, not {func!r}")
+    operands: list[Any] = [func, as_tuple(args)]
     if isinstance(tir_vars, ir.Expr):
         operands.append(tir_vars)
     elif tir_vars:
         operands.append(ir.ShapeExpr(tir_vars))
     return ir.Call(CALL_TIR, operands, ty_args=[ty])
+
+
+def call_tir_with_grad(
+    func: ir.GlobalVar,
+    args: Any,
+    out_ty: ir.Type | Sequence[ir.Type] | None = None,
+    te_grad_name: str = "",
+    te_grad_kwargs: Mapping[str, Any] | None = None,
+    tir_vars: Sequence[Dim] | ir.Expr | None = None,
+    *,
+    out_sinfo: ir.Type | Sequence[ir.Type] | None = None,
+) -> ir.Call:
+    """A `call_tir` whose attributes name the rule that differentiates it."""
+    call = call_tir(func, args, out_ty, tir_vars, out_sinfo=out_sinfo)
+    return call.replace(te_grad_name=te_grad_name, te_grad_kwargs=dict(te_grad_kwargs or {}))
+
+
+def as_tuple(args: Any) -> ir.Tuple:
+    """One value, or a sequence of them, as a tuple."""
+    return (
+        args if isinstance(args, ir.Tuple) else ir.Tuple(args if isinstance(args, list | tuple) else [args])
+    )
+
+
+def destination_type(caller: str, given: ir.Type | Sequence[ir.Type] | None) -> ir.Type:
+    """The type of the tensors that `caller` allocates for its callee to fill."""
+    ty = (given[0] if len(given) == 1 else ir.TupleType(given)) if isinstance(given, Sequence) else given
+    if ty is None or not all(
+        isinstance(t, ir.TensorType) and t.known is not None and t.dtype for t in fields_of(ty)
+    ):
+        raise IRError(f"{caller} needs the shape and dtype of each output, not {ty}")
+    return ty
 
 
 def fields_of(ty: ir.Type) -> tuple[ir.Type, ...]:
