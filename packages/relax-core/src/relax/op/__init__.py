@@ -105,6 +105,7 @@ from relax.op.indexing import (
     strided_slice,
     take,
 )
+from relax.op.layout import layout_transform
 from relax.op.linear_algebra import linear, matmul, outer
 from relax.op.manipulation import (
     broadcast_to,
@@ -200,6 +201,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "layout_transform",
     "left_shift",
     "less",
     "less_equal",

@@ -83,7 +83,7 @@ def grid_sample(
 
 @operator("image.affine_grid")
 def affine_grid(data: Tensor, size: Shape, align_corners: bool = True) -> Tensor:
-    """The grid for `grid_sample` that applies each affine matrix of `data`, (batch, n, n + 1), to an image."""
+    """The grid with which `grid_sample` applies each affine matrix of `data`, (batch, n, n + 1)."""
     require_rank(data, 3, "the matrices")
     wide, rank = dtypes.arithmetic(float_dtype(data)), data.shape[1]
     sizes = require_sizes(tuple(size) * rank if len(size) == 1 and isinstance(rank, int) else size)

@@ -17,6 +17,7 @@ from relax.op.nn.activation import (
     softplus,
 )
 from relax.op.nn.attention import attention
+from relax.op.nn.attention_forms import attention_bias, attention_var_len
 from relax.op.nn.convolution import (
     conv1d,
     conv1d_transpose,
@@ -59,6 +60,8 @@ __all__ = [
     "argmax_pool2d",
     "argmax_pool3d",
     "attention",
+    "attention_bias",
+    "attention_var_len",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
