@@ -1,0 +1,32 @@
+"""Mathematical functions as plain arithmetic, which vectorises and calls no library.
+
+They are right at NaN, the infinities, signed zeros and subnormals, and within a few units in the last
+place, whether or not the machine fuses a multiplication with an addition.
+"""
+
+from collections.abc import Callable
+
+from relax import tir
+from relax_target_llvm.elementary import circular, exponential, logarithm, remainder
+from relax_target_llvm.elementary.floats import FORMATS
+
+__all__ = ["expand"]
+
+_EXPANSIONS: dict[str, Callable[..., tir.Expr]] = {
+    **{name: getattr(exponential, name) for name in ("exp", "expm1", "sinh", "cosh", "tanh", "erf")},
+    **{name: getattr(logarithm, name) for name in ("log", "log1p", "asinh", "acosh", "atanh")},
+    **{name: getattr(circular, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
+    "pow": logarithm.power,
+    "mod": remainder.fmod,
+    "floormod": remainder.floor_mod,
+    "floordiv": remainder.floor_divide,
+}
+
+
+def expand(op: str, args: tuple[tir.Expr, ...]) -> tir.Expr | None:
+    """The primitive `op` on float32 or float64 `args` in simpler ones, or None if it is not covered.
+
+    The result may hold further primitives that need expanding.
+    """
+    expansion = _EXPANSIONS.get(op)
+    return expansion(*args) if expansion and args[0].dtype in FORMATS else None
