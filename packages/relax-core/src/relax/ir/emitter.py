@@ -182,9 +182,9 @@ class Emitter:
 
     def match_cast(self, value: Any, ty: Type, name_hint: str = "") -> Var:
         """Check at run time that `value` has the type `ty`, which binds the new symbols in it."""
-        return self.append(self._cast(self.new_var(ty, name_hint), self.operand(value), ty))
+        return self.append(self.checked_cast(self.new_var(ty, name_hint), self.operand(value), ty))
 
-    def _cast(self, var: Var, value: Expr, ty: Type) -> MatchCast:
+    def checked_cast(self, var: Var, value: Expr, ty: Type) -> MatchCast:
         if value.ty is not None and paired_dims(value.ty, ty) is None:
             raise ShapeError(f"match_cast can never succeed: {value} is {value.ty}, not {ty}")
         return MatchCast(var, value, ty)
@@ -339,7 +339,7 @@ class Emitter:
                 or self.origin != old.origin
             ):
                 var = scope.images[old] = self.new_var(ty, old.name_hint, output=not private)
-            self.append(VarBinding(var, value) if cast is None else self._cast(var, value, cast))
+            self.append(VarBinding(var, value) if cast is None else self.checked_cast(var, value, cast))
         finally:
             self.origin = outer
 

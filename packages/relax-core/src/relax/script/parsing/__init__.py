@@ -1,0 +1,1 @@
+"""Python source as programs. The source is interpreted node by node, and never executed."""

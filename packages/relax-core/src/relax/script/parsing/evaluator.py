@@ -1,0 +1,313 @@
+"""The values of a script's expressions."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from types import ModuleType
+from typing import Any
+
+from relax import ir, plugins, sym, te, tir
+from relax.errors import IRError, ScriptError
+from relax.script.namespaces import Operators
+from relax.script.parsing.source import Source
+from relax.script.words import Directive, directive
+from relax.sym.named import named
+
+_ARITHMETIC: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.MatMult: operator.matmul,
+    ast.USub: operator.neg,
+    ast.UAdd: lambda value: value,
+    ast.Invert: operator.invert,
+}
+_COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "lt", ast.GtE: "le", ast.Eq: "eq", ast.NotEq: "ne"}
+_SIGNS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_GRAPH_COMPARISONS = {"lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal"}
+_BUILTINS: dict[str, Any] = {
+    **{name: getattr(builtins, name) for name in ("abs", "bool", "float", "int", "len")},
+    "min": te.min,
+    "max": te.max,
+    "range": directive("serial"),
+}
+_HARMLESS = ("shape", "dtype", "ndim", "astype", "ty", "struct_info", "values")
+"""The attributes of values that text from anywhere may ask for."""
+_WORDS = ("relax.script.ir", "relax.script.relax", "relax.script.tir")
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """What a name stands for once its value is out of reach."""
+
+    reason: str
+
+
+class Members:
+    """A value whose attributes are looked up by `find`."""
+
+    def __init__(self, find: Callable[[str], Any]) -> None:
+        self.find = find
+
+
+class Evaluator:
+    """Interprets expressions over the names in `env`.
+
+    Unless the source is `trusted`, as the user's own decorated code is, it reaches nothing but the script's
+    words, the values that it was handed and those that it builds from them.
+    """
+
+    def __init__(self, source: Source, env: ChainMap[str, Any], trusted: bool) -> None:
+        self.source, self.env, self.trusted = source, env, trusted
+        self.in_kernel = False
+        """Whether a condition on symbolic integers becomes a kernel's value."""
+
+    @contextmanager
+    def scope(self) -> Iterator[dict[str, Any]]:
+        outer = self.env
+        own: dict[str, Any] = {}
+        self.env = outer.new_child(own)
+        try:
+            yield own
+        finally:
+            self.env = outer
+
+    def declare_symbols(self, body: Sequence[ast.stmt]) -> list[ast.stmt]:
+        """Act on each `n = T.int64()`, so that the signature can use it too. Returns the other statements."""
+        rest = []
+        for stmt in body:
+            match stmt:
+                case ast.Assign(targets=[target], value=value):
+                    pairs = [(target, value)]
+                    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+                        pairs = list(zip(target.elts, value.elts))
+                    if pairs and all(isinstance(t, ast.Name) and _is_declaration(v) for t, v in pairs):
+                        for name, declaration in pairs:
+                            with self.source.at(stmt):
+                                self.env[ast.unparse(name)] = as_symbol(ast.unparse(name), self(declaration))
+                        continue
+                case ast.Expr(value=ast.Constant(value=str())) | ast.Pass():
+                    continue
+            rest.append(stmt)
+        return rest
+
+    def __call__(self, node: ast.expr) -> Any:
+        try:
+            return self._value(node)
+        except ScriptError:
+            raise
+        except Exception as error:  # as `Source.at`, without its cost for each node
+            raise self.source.error(node, error) from error
+
+    def _value(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value=value):
+                return value
+            case ast.Name(id=name):
+                return self.lookup(name)
+            case ast.Attribute(value=owner, attr=name):
+                return self.attribute(self(owner), name)
+            case ast.Call(func=func, args=args, keywords=keywords):
+                callee = self(func)
+                if not callable(callee):
+                    raise IRError(f"{ast.unparse(func)} is {callee!r}, which cannot be called")
+                options: dict[str, Any] = {}
+                for keyword in keywords:
+                    value = self(keyword.value)
+                    options.update({keyword.arg: value} if keyword.arg else value)
+                return callee(*self.each(args), **options)
+            case ast.Tuple(elts=items):
+                return tuple(self.each(items))
+            case ast.List(elts=items):
+                return self.each(items)
+            case ast.Dict(keys=keys, values=values) if all(keys):
+                return {self(key): self(value) for key, value in zip(keys, values) if key}
+            case ast.Subscript(value=owner, slice=key):
+                return self(owner)[self(key)]
+            case ast.Slice():
+                return slice(*(part and self(part) for part in (node.lower, node.upper, node.step)))
+            case ast.BinOp(left=left, op=op, right=right):
+                return self.arithmetic(op, self(left), self(right))
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                return self.negation(self(operand))
+            case ast.UnaryOp(op=op, operand=operand):
+                return _ARITHMETIC[type(op)](self(operand))
+            case ast.Compare(left=left, ops=ops, comparators=others):
+                sides = self.each([left, *others])
+                return reduce(lambda a, b: self.logic("and", a, b), map(self.compare, ops, sides, sides[1:]))
+            case ast.BoolOp(op=op, values=values):
+                return reduce(lambda a, b: self.logic(type(op).__name__.lower(), a, b), self.each(values))
+            case ast.IfExp(test=test, body=then, orelse=otherwise):
+                cond = self(test)
+                if isinstance(cond, ir.Expr | sym.Cond):
+                    return ir.If(graph_condition(cond), self(then), self(otherwise))
+                if isinstance(cond, tir.Expr):
+                    return tir.if_then_else(cond, self(then), self(otherwise))
+                return self(then if cond else otherwise)
+            case ast.Lambda() | ast.ListComp() | ast.JoinedStr() if self.trusted:
+                return eval(compile(ast.Expression(node), self.source.filename, "eval"), dict(self.env))
+        raise IRError(f"a script cannot hold this kind of expression ({type(node).__name__})")
+
+    def each(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        values: list[Any] = []
+        for node in nodes:
+            values += self(node.value) if isinstance(node, ast.Starred) else [self(node)]
+        return values
+
+    def lookup(self, name: str) -> Any:
+        for table in (*self.env.maps, _BUILTINS, vars(builtins) if self.trusted else {}):
+            if name in table:
+                if isinstance(value := table[name], Unusable):
+                    raise IRError(value.reason)
+                return value
+        raise IRError(f"the name '{name}' is not defined{plugins.suggestion(name, self.env)}")
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        if isinstance(owner, Members):
+            return owner.find(name)
+        if self.trusted or (isinstance(owner, Operators) and not name.startswith("_")):
+            return getattr(owner, name)
+        if getattr(owner, "__name__" if isinstance(owner, ModuleType) else "__module__", None) in _WORDS:
+            known = getattr(owner, "__all__", ())
+            if name in known:
+                return getattr(owner, name)
+            if getattr(owner, "__name__", None) == "relax.script.relax":
+                return self.attribute(Operators(), name)
+            raise IRError(f"a script has no word '{name}'{plugins.suggestion(name, known)}")
+        if name in _HARMLESS and isinstance(owner, ir.Expr | ir.Type | tir.Expr | tir.Buffer | sym.SymInt):
+            return getattr(owner, name)
+        raise IRError(f"a script cannot ask {owner!r} for the attribute '{name}'")
+
+    def arithmetic(self, op: ast.operator, left: Any, right: Any) -> Any:
+        if not self.trusted:  # a few characters could otherwise ask for all the memory there is
+            if any(isinstance(side, str | bytes | list | tuple) for side in (left, right)):
+                raise IRError("a script does arithmetic on numbers and tensors, not on strings and lists")
+            exact = isinstance(left, int | sym.SymInt) and isinstance(right, int)
+            if exact and isinstance(op, ast.Pow | ast.LShift) and (right > 64 or sym.bounds(left)[0] > 2**64):
+                raise IRError("the number is too large")
+        if self.in_kernel and isinstance(op, ast.BitAnd | ast.BitOr | ast.BitXor | ast.LShift | ast.RShift):
+            left, right = (tir.as_expr(x) if isinstance(x, sym.SymInt) else x for x in (left, right))
+        return _ARITHMETIC[type(op)](left, right)
+
+    def compare(self, op: ast.cmpop, left: Any, right: Any) -> Any:
+        if type(op) not in _COMPARISONS:
+            raise IRError("a script compares with <, <=, >, >=, == and != only")
+        name = _COMPARISONS[type(op)]
+        sides = (right, left) if isinstance(op, ast.Gt | ast.GtE) else (left, right)
+        if any(isinstance(side, ir.Expr) for side in sides):
+            if isinstance(op, ast.Gt | ast.GtE):
+                return left > right if name == "lt" else left >= right
+            return ir.Op.get(_GRAPH_COMPARISONS[name])(*sides)
+        if any(isinstance(side, tir.Expr) for side in sides):
+            return tir.ops.binary(name, *sides)
+        if all(isinstance(side, int | sym.SymInt) for side in sides) and sym.free_vars(*sides):
+            cond = sym.Cond(_SIGNS[name], *sides)
+            return tir.as_expr(cond) if self.in_kernel else cond
+        return getattr(operator, name)(*sides)
+
+    def logic(self, op: str, left: Any, right: Any) -> Any:
+        if isinstance(left, ir.Expr) or isinstance(right, ir.Expr):
+            return ir.Op.get(f"logical_{op}")(graph_condition(left), graph_condition(right))
+        if isinstance(left, tir.Expr) or isinstance(right, tir.Expr):
+            left, right = tir.cast(left, "bool"), tir.cast(right, "bool")
+            if not right.reads:
+                return tir.ops.binary(op, left, right)
+            # As in Python, the left side may be what makes the right side's reads safe.
+            return (
+                tir.if_then_else(left, right, False) if op == "and" else tir.if_then_else(left, True, right)
+            )
+        return (sym.all_of if op == "and" else sym.any_of)([left, right])
+
+    def negation(self, value: Any) -> Any:
+        if isinstance(value, ir.Expr):
+            return ir.Op.get("logical_not")(value)
+        return ~tir.cast(value, "bool") if isinstance(value, tir.Expr) else sym.negate(value)
+
+    def unpack(self, target: ast.expr, value: Any) -> list[tuple[ast.expr, Any]]:
+        """The single targets of an assignment, each with its part of `value`."""
+        if not isinstance(target, ast.Tuple | ast.List):
+            return [(target, value)]
+        parts = list(value)
+        if len(parts) != len(target.elts):
+            raise IRError(f"{len(parts)} values cannot be given to {len(target.elts)} names")
+        return [pair for inner, part in zip(target.elts, parts) for pair in self.unpack(inner, part)]
+
+
+def _is_declaration(node: ast.expr) -> bool:
+    match node:
+        case ast.Call(func=ast.Attribute(attr="int64" | "int32"), args=[]):
+            return True
+    return False
+
+
+def as_symbol(name: str, declaration: Directive) -> sym.Var:
+    """The symbol that `T.int64()` declares. It is the one that the string `name` means in a shape."""
+    dtype, signed = declaration.args
+    if dtype not in ("int64", "int32"):
+        raise IRError(f"the scalar '{name}' must be T.int64 or T.int32; pass a {dtype} as a tensor of rank 0")
+    return sym.Var(name, signed=True) if signed else named(name)
+
+
+def graph_condition(cond: Any) -> Any:
+    """A condition on symbolic integers as a graph expression, and any other value as it is."""
+    if not isinstance(cond, sym.Cond):
+        return cond
+    if cond.op in ("and", "or"):
+        return ir.Op.get(f"logical_{cond.op}")(graph_condition(cond.a), graph_condition(cond.b))
+    name = next(_GRAPH_COMPARISONS[name] for name, sign in _SIGNS.items() if sign == cond.op)
+    return ir.Op.get(name)(ir.PrimValue(cond.a), ir.PrimValue(cond.b))
+
+
+def is_directive(value: Any, *kinds: str) -> bool:
+    return isinstance(value, Directive) and value.kind in kinds
+
+
+def called_word(stmt: ast.AST) -> str | None:
+    """The word that a statement or expression calls, such as "output" for `R.output(x)`."""
+    match stmt.value if isinstance(stmt, ast.Expr) else stmt:
+        case ast.Call(func=ast.Attribute(attr=word)):
+            return word
+    return None
+
+
+def assigned_names(body: Sequence[ast.stmt]) -> list[str]:
+    """The names that `body` gives a value, in order, apart from those inside its functions."""
+    names: list[str] = []
+    for stmt in body:
+        match stmt:
+            case ast.FunctionDef(name=name):
+                names.append(name)
+            case ast.Assign(targets=targets):
+                parts = (part for target in targets for part in ast.walk(target))
+                names += [p.id for p in parts if isinstance(p, ast.Name) and isinstance(p.ctx, ast.Store)]
+            case (
+                ast.AugAssign(target=ast.Name(id=name))
+                | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr())
+            ):
+                names.append(name)
+            case ast.If() | ast.With() | ast.For() | ast.While():
+                names += assigned_names([*stmt.body, *getattr(stmt, "orelse", ())])
+    return names
+
+
+def plain_parameters(source: Source, node: ast.FunctionDef) -> list[ast.arg]:
+    args = node.args
+    if args.vararg or args.kwarg or args.kwonlyargs or args.defaults:
+        raise source.error(node, "a function of a script has plain parameters only, with no defaults")
+    return [*args.posonlyargs, *args.args]

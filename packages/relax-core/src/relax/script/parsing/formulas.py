@@ -1,0 +1,261 @@
+"""Loop nests as tensor expressions, so that a hand-written kernel is scheduled and fused like any other.
+
+A nest is split into one nest for each store, which is valid when no iteration of a shared loop touches
+what another wrote. Each store must then fill its whole buffer, as a map or as a reduction. A nest that
+does not fit stays the loops that it is.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from relax import sym, te, tir
+from relax.errors import IRError
+
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
+
+
+@dataclass(frozen=True, eq=False)
+class Verbatim(tir.Stmt):
+    """Loops that fill `outputs`, and are kept as they are written."""
+
+    outputs: tuple[tir.Buffer, ...]
+    body: tir.Body
+
+    def bodies(self) -> tuple[tir.Body, ...]:
+        return (self.body,)
+
+
+class _Irregular(Exception):
+    """The loops are no plain map or reduction."""
+
+
+@dataclass(frozen=True)
+class _Store:
+    """A store, with the loops and the conditions around it."""
+
+    target: tir.Load
+    value: tir.Expr
+    loops: tuple[sym.Var, ...]
+    conditions: tuple[tir.Expr, ...]
+
+    def accesses(self) -> list[tir.Load]:
+        extents = [tir.Index.make(tir.extent_of(var)) for var in self.loops]
+        parts = tir.nodes(self.target, self.value, *self.conditions, *extents)
+        return [part for part in parts if isinstance(part, tir.Load)]
+
+
+def written_by(body: tir.Body) -> list[tir.Buffer]:
+    """The buffers that `body` writes and does not allocate itself."""
+    statements = list(tir.walk(body))
+    listed = [buffer for stmt in statements if isinstance(stmt, Verbatim) for buffer in stmt.outputs]
+    stored = [stmt.target.buffer for stmt in statements if isinstance(stmt, tir.Store)]
+    local = {stmt.buffer for stmt in statements if isinstance(stmt, tir.Allocate)}
+    return [buffer for buffer in dict.fromkeys(listed + stored) if buffer not in local]
+
+
+def _is_size(dim: sym.Dim) -> bool:
+    return all(
+        isinstance(v, sym.Var) and v.extent is None and v is not tir.FROM_DATA for v in sym.free_vars(dim)
+    )
+
+
+class _Flattener:
+    """Lists the stores of a nest. A register becomes a buffer with an element for each iteration."""
+
+    def __init__(self) -> None:
+        self.registers: dict[tir.Expr, tir.Load] = {}
+
+    def stores(
+        self, body: tir.Body, loops: tuple[sym.Var, ...] = (), conditions: tuple[tir.Expr, ...] = ()
+    ) -> Iterator[_Store]:
+        for stmt in map(_merged, body):
+            if isinstance(stmt, tir.Declare):
+                shape = list(map(tir.extent_of, loops))
+                if not all(map(_is_size, shape)):
+                    raise _Irregular
+                buffer = tir.Buffer(shape, stmt.register.dtype, stmt.register.name)
+                self.registers[stmt.register] = tir.Load.make(buffer, loops)
+            exprs = [tir.substitute(expr, self.registers) for expr in stmt.exprs()]
+            match stmt:
+                case tir.Declare(register) | tir.Assign(register):
+                    yield _Store(self.registers[register], exprs[-1], loops, conditions)
+                case tir.Store() if isinstance(exprs[0], tir.Load):
+                    yield _Store(exprs[0], exprs[1], loops, conditions)
+                case tir.For(var, inner) if exprs[0] is stmt.exprs()[0]:
+                    yield from self.stores(inner, (*loops, var), conditions)
+                case tir.If(_, then, otherwise):
+                    inside = [
+                        *self.stores(then, loops, (*conditions, exprs[0])),
+                        *self.stores(otherwise, loops, (*conditions, ~exprs[0])),
+                    ]
+                    # Each store reads the condition anew, so none but the last may change it.
+                    if any(store.target.buffer in exprs[0].reads for store in inside[:-1]):
+                        raise _Irregular
+                    yield from inside
+                case _:
+                    raise _Irregular
+
+
+def _merged(stmt: tir.Stmt) -> tir.Stmt:
+    """An `If` whose branches both store to one place, as one store."""
+    if isinstance(stmt, tir.If) and len(stmt.then) == len(stmt.otherwise) == 1:
+        a, b = _merged(stmt.then[0]), _merged(stmt.otherwise[0])
+        if isinstance(a, tir.Store) and isinstance(b, tir.Store) and a.target is b.target:
+            return tir.Store(a.target, tir.if_then_else(stmt.cond, a.value, b.value))
+    return stmt
+
+
+def _conjuncts(cond: tir.Expr) -> list[tir.Expr]:
+    if isinstance(cond, tir.Prim) and cond.op == "and":
+        return [part for arg in cond.args for part in _conjuncts(arg)]
+    return [] if cond is tir.const(True) else [cond]
+
+
+def _hoisted(store: _Store) -> _Store:
+    """A store that happens where each index of a reduction is 0, moved in front of those loops."""
+    conditions = [part for cond in store.conditions for part in _conjuncts(cond)]
+    spare = [var for var in store.loops if var not in store.target.vars]
+    firsts = {tir.Compare.make("==", var) for var in spare} - {tir.const(True)}
+    if not spare or firsts != set(conditions):
+        return replace(store, conditions=tuple(conditions))
+    loops = tuple(var for var in store.loops if var in store.target.vars)
+    return _Store(store.target, tir.substitute(store.value, dict.fromkeys(spare, 0)), loops, ())
+
+
+def _require_separable(stores: Sequence[_Store]) -> None:
+    for writer, other in itertools.permutations(stores, 2):
+        shared = {var for var in set(writer.loops) & set(other.loops) if not sym.same(var.extent, 1)}
+        for access in other.accesses():
+            if access.buffer is writer.target.buffer:
+                own = {a for a, b in zip(writer.target.dims, access.dims) if a is b}
+                if not own.issuperset(shared):
+                    raise _Irregular
+
+
+def _operand(op: str, value: tir.Expr, total: tir.Load) -> tir.Expr | None:
+    """`rest` where `value` is `total` combined with `rest` by `op`."""
+    if not isinstance(value, tir.Prim):
+        return None
+    if value.op == "sub" and op == "add" and value.args[0] is total:
+        return -value.args[1]
+    for first, second in (value.args, value.args[::-1]) if value.op == op else ():
+        if first is total:
+            return second
+        if (inner := _operand(op, first, total)) is not None:
+            return tir.ops.binary(op, inner, second)
+    return None
+
+
+def _formula(store: _Store, tensors: Mapping[tir.Buffer, te.Tensor], inline: bool) -> te.Computed:
+    target, buffer = store.target, store.target.buffer
+    axes = tir.loop_vars(buffer.shape)
+    mapping: dict[object, object] = {}
+    for index, axis in zip(target.dims, axes):
+        if isinstance(index, sym.Var) and index not in mapping and sym.same(index.extent, axis.extent):
+            mapping[index] = axis
+        elif not (sym.same(index, 0) and sym.same(axis.extent, 1)):
+            raise _Irregular
+    if any(access.buffer is buffer and access is not target for access in store.accesses()):
+        raise _Irregular
+    previous = tensors.get(buffer)
+    before: tir.Expr = tir.const(0, buffer.dtype) if previous is None else previous[axes]
+    if isinstance(previous, te.Computed) and not any(
+        isinstance(e, tir.Reduce) for e in tir.nodes(previous.body)
+    ):
+        before = previous.at(axes)
+    spare = [var for var in store.loops if var not in mapping]
+    mapping |= {var: 0 for var in spare if sym.same(var.extent, 1)}
+    spare = [var for var in spare if var not in mapping]
+    rewrite = tir.Rewriter({**mapping, target: before}, tensors)
+
+    def where(value: tir.Expr, otherwise: tir.Expr) -> tir.Expr:
+        return reduce(
+            lambda v, cond: tir.if_then_else(rewrite(cond), v, otherwise), store.conditions[::-1], value
+        )
+
+    if not spare:
+        return te.Computed(axes, where(rewrite(store.value), before), buffer.name, inline)
+    op = next((op for op in _REDUCTIONS if _operand(op, store.value, target) is not None), "")
+    rest = _operand(op, store.value, target)
+    extents = [tir.Index.make(tir.extent_of(var)) for var in spare]
+    if rest is None or any(buffer in expr.reads for expr in (rest, *store.conditions, *extents)):
+        raise _Irregular
+    if any(not extent.vars.isdisjoint(spare) for extent in extents):
+        raise _Irregular
+    fresh = [sym.Var(var.name, extent=rewrite.dim(tir.extent_of(var))) for var in spare]
+    rewrite.done.update(zip(spare, fresh))
+    start = tir.identity(_REDUCTIONS[op], buffer.dtype)
+    total = getattr(te, _REDUCTIONS[op])(where(rewrite(rest), start), axis=fresh)
+    return te.Computed(axes, total if before is start else tir.ops.binary(op, before, total), buffer.name)
+
+
+def _as_formulas(
+    stmt: tir.Stmt, tensors: Mapping[tir.Buffer, te.Tensor], inline: Set[tir.Buffer]
+) -> dict[tir.Buffer, te.Tensor]:
+    flattener = _Flattener()
+    stores: list[_Store] = []
+    touched = set(tensors)
+    for store in flattener.stores((stmt,)):
+        reads = store.value.reads.union(*(cond.reads for cond in store.conditions))
+        if not touched.issuperset(reads - {store.target.buffer}):
+            raise _Irregular
+        stores.append(store if store.target.buffer in touched | reads else _hoisted(store))
+        touched.add(store.target.buffer)
+    _require_separable(stores)
+    result = dict(tensors)
+    registers = {place.buffer for place in flattener.registers.values()}
+    for store in stores:
+        buffer = store.target.buffer
+        if buffer not in result and buffer in store.value.reads:
+            raise IRError(
+                f"the kernel reads '{buffer.name}' before it writes it; an output starts with no values"
+            )
+        result[buffer] = _formula(store, result, buffer in inline or buffer in registers)
+    return result
+
+
+def _as_loops(body: tir.Body, tensors: dict[tir.Buffer, te.Tensor]) -> None:
+    written = written_by(body)
+    if unwritten := [b for b in tir.buffers_of(body) if b not in tensors and b not in written]:
+        raise IRError(f"the kernel reads '{unwritten[0].name}' before it writes it")
+    loops, builder = te.Loops(), tir.Builder()
+    loops.outputs = tuple(te.Written(buffer.shape, buffer.dtype, buffer.name, loops) for buffer in written)
+    for buffer, output in zip(written, loops.outputs):
+        if buffer in tensors:
+            with builder.grid(buffer.shape) as indices:
+                builder.store(output, indices, tensors[buffer][indices])
+        tensors[buffer] = output
+    plain = [inner for stmt in body for inner in (stmt.body if isinstance(stmt, Verbatim) else (stmt,))]
+    loops.body = builder.finish() + tir.Rewriter(buffers=tensors).body(tuple(plain))
+
+
+def to_tensors(
+    body: tir.Body, inputs: Mapping[tir.Buffer, te.Tensor], inline: Set[tir.Buffer]
+) -> dict[tir.Buffer, te.Tensor]:
+    """The tensor that each buffer holds after `body` has run."""
+    tensors = dict(inputs)
+    pending: list[tir.Stmt] = []
+    for position, stmt in enumerate(body):
+        if isinstance(stmt, Verbatim):
+            _as_loops(tuple(pending), tensors)
+            _as_loops((stmt,), tensors)
+            pending = []
+        elif isinstance(stmt, tir.Declare | tir.Allocate) or any(
+            isinstance(s, tir.Check) for s in tir.walk((stmt,))
+        ):
+            # What follows is in its scope. A check lives as long as an output of its loops is needed.
+            pending += body[position:]
+            break
+        else:
+            after = dict(tensors)
+            _as_loops(tuple(pending), after)
+            try:
+                tensors, pending = _as_formulas(stmt, after, inline), []
+            except _Irregular:
+                pending.append(stmt)
+    _as_loops(tuple(pending), tensors)
+    return tensors

@@ -1,0 +1,319 @@
+"""An `@R.function` as a graph function."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from relax import ir, op, sym, tir
+from relax.errors import IRError, ShapeError
+from relax.ir.emitter import is_inline, normal_function
+from relax.ir.types import as_type, bound_symbols, covers, paired_dims
+from relax.script.parsing.evaluator import (
+    Evaluator,
+    Unusable,
+    assigned_names,
+    called_word,
+    graph_condition,
+    is_directive,
+    plain_parameters,
+)
+
+
+@dataclass
+class Signature:
+    params: list[ir.Var]
+    ret: ir.Type | None
+    pure: bool
+    body: list[ast.stmt]
+    names: dict[str, Any]
+    """What the parameters' and symbols' names stand for."""
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def ty(self) -> ir.FuncType:
+        return ir.FuncType([param.ty or ir.ObjectType() for param in self.params], self.ret, self.pure)
+
+
+def _holds_expr(value: Any) -> bool:
+    return any(map(_holds_expr, value)) if isinstance(value, list | tuple) else isinstance(value, ir.Expr)
+
+
+def _returns(body: Sequence[ast.stmt]) -> bool:
+    return any(
+        isinstance(stmt, ast.Return) or (isinstance(stmt, ast.If) and _returns([*stmt.body, *stmt.orelse]))
+        for stmt in body
+    )
+
+
+class GraphParser:
+    """Parses one function of a module, with all that is nested in it."""
+
+    def __init__(self, evaluate: Evaluator, builder: ir.BlockBuilder, node: ast.FunctionDef) -> None:
+        self.evaluate, self.source, self.builder, self.node = evaluate, evaluate.source, builder, node
+        self.open: list[Signature] = []
+        self.outputs: set[str] = set()
+        """The names whose bindings in the present statement are outputs of its dataflow block."""
+        self.declared: dict[str, ir.Type] = {}
+        self.last_reads: dict[str, int] | None = None
+
+    def annotation(self, node: ast.expr | None) -> ir.Type | None:
+        if node is None:
+            return None
+        with self.source.at(node):
+            value = self.evaluate(node)
+            return ir.TupleType([]) if value is None else as_type(value)
+
+    def signature(
+        self, node: ast.FunctionDef, pure: bool = True, param_names: Mapping[str, str] | None = None
+    ) -> Signature:
+        with self.evaluate.scope() as names:
+            body = self.evaluate.declare_symbols(node.body)
+            params = []
+            for arg in plain_parameters(self.source, node):
+                params.append(
+                    ir.Var((param_names or {}).get(arg.arg, arg.arg), self.annotation(arg.annotation))
+                )
+                names[arg.arg] = params[-1]
+            for var in bound_symbols(*(param.ty for param in params)):
+                if var.name not in self.evaluate.env:
+                    names[var.name] = var
+            return Signature(params, self.annotation(node.returns), pure, body, names)
+
+    def function(self, node: ast.FunctionDef, signature: Signature) -> ir.Function:
+        outputs, self.outputs = self.outputs, set()
+        self.open.append(signature)
+        symbols = bound_symbols(*(param.ty for param in signature.params))
+        with self.evaluate.scope() as names, self.builder.testing_scope(symbols):
+            names.update(signature.names)
+            body = self.returning(signature.body, node)
+        self.open.pop()
+        self.outputs = outputs
+        with self.source.at(node.returns or node):
+            return normal_function(signature.params, body, signature.ret, signature.pure, signature.attrs)
+
+    # Bodies
+
+    def returning(self, body: Sequence[ast.stmt], owner: ast.stmt) -> ir.SeqExpr:
+        """Parse statements that end in a `return` on every path, and close the scope."""
+        for position, stmt in enumerate(body):
+            with self.source.at(stmt):
+                if isinstance(stmt, ast.Return):
+                    return self.builder.close(() if stmt.value is None else self.value(stmt.value))
+                if isinstance(stmt, ast.If) and _returns([stmt]):
+                    cond, rest = self.condition(stmt.test), body[position + 1 :]
+                    if isinstance(cond, bool):
+                        return self.returning([*(stmt.body if cond else stmt.orelse), *rest], owner)
+                    branches = []
+                    for part in (stmt.body, stmt.orelse):
+                        with self.evaluate.scope(), self.builder.new_scope():
+                            branches.append(self.returning([*part, *rest], owner))
+                    return self.builder.close(self.builder.bind(ir.If(cond, *branches)))
+                self.statement(stmt)
+        raise self.source.error(owner, "the function has no output; end it with a `return`")
+
+    def statements(self, body: Sequence[ast.stmt]) -> None:
+        for stmt in body:
+            with self.source.at(stmt):
+                self.statement(stmt)
+
+    def statement(self, stmt: ast.stmt) -> None:
+        match stmt:
+            case ast.Assign(targets=[target], value=value):
+                self.assign(target, self.value(value), None)
+            case ast.AnnAssign(target=ast.Name(id=name), annotation=annotation, value=None):
+                self.declared[name] = as_type(self.annotation(annotation))
+            case ast.AnnAssign(target=target, annotation=annotation, value=ast.expr() as value):
+                self.assign(target, self.value(value), self.annotation(annotation))
+            case ast.AugAssign(target=ast.Name(id=name) as target, op=operator, value=value):
+                result = self.evaluate.arithmetic(operator, self.evaluate.lookup(name), self.value(value))
+                self.assign(target, result, None)
+            case ast.Expr(value=value):
+                self.effect(self.value(value))
+            case ast.Assert(test=test, msg=message):
+                text = "" if message is None else self.evaluate(message)
+                self.effect(op.assert_op(self.condition(test), format=text))
+            case ast.With(items=[ast.withitem(context_expr=head, optional_vars=None)], body=body):
+                if not is_directive(self.evaluate(head), "dataflow"):
+                    raise IRError("the only `with` of a graph function is `with R.dataflow()`")
+                self.dataflow(body)
+            case ast.If():
+                self.branches(stmt)
+            case ast.FunctionDef():
+                self.local_function(stmt)
+            case ast.Return():
+                raise IRError(
+                    "a `return` cannot stand inside a dataflow block; use R.output, and return after it"
+                )
+            case ast.For() | ast.While():
+                raise IRError("a graph function has no loops; write one as a function that calls itself")
+            case ast.Pass():
+                pass
+            case _:
+                raise IRError(f"a graph function cannot hold this kind of statement ({type(stmt).__name__})")
+
+    def value(self, node: ast.expr) -> Any:
+        value = self.evaluate(node)
+        if isinstance(value, tir.Expr):  # such as T.int64(4)
+            return ir.PrimValue(
+                value.value if isinstance(value, tir.Const) else tir.as_index(value), value.dtype
+            )
+        return graph_condition(value)
+
+    def condition(self, node: ast.expr) -> ir.Expr | bool:
+        value = self.evaluate(node)
+        if isinstance(value, sym.Cond):
+            value = graph_condition(sym.simplify(value))
+        return self.builder.operand(value) if isinstance(value, ir.Expr) else bool(value)
+
+    def effect(self, value: Any) -> None:
+        if is_directive(value, "func_attr"):
+            self.open[-1].attrs.update(*value.args)
+        elif is_directive(value, "output"):
+            raise IRError("R.output belongs at the end of a `with R.dataflow()`")
+        elif is_directive(value, "match_cast") or isinstance(value, ir.Expr):
+            self.bind("_", value, None)
+        elif not isinstance(value, str):
+            raise IRError(f"{value!r} does nothing as a statement of a graph function")
+
+    def dataflow(self, body: Sequence[ast.stmt]) -> None:
+        outputs: set[str] = set()
+        last = body[-1]
+        if called_word(last) == "output" and isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
+            body, outputs = body[:-1], set(map(ast.unparse, last.value.args))
+        assigned = [assigned_names([stmt]) for stmt in body]
+        final = {name: position for position, names in enumerate(assigned) for name in names}
+        if unknown := sorted(outputs.difference(final)):
+            raise self.source.error(last, f"R.output takes variables of its block, but not '{unknown[0]}'")
+        with self.builder.dataflow():
+            for position, stmt in enumerate(body):
+                self.outputs = {
+                    name for name in assigned[position] if name in outputs and final[name] == position
+                }
+                self.statements([stmt])
+        self.outputs = set()
+        for name in final:
+            if isinstance(self.evaluate.env.get(name), ir.DataflowVar):
+                reason = f"the dataflow variable '{name}' is used outside its block; list it in R.output"
+                self.evaluate.env[name] = Unusable(reason)
+
+    # Bindings
+
+    def assign(self, target: ast.expr, value: Any, stated: ir.Type | None) -> None:
+        if not isinstance(target, ast.Name):
+            if not isinstance(target, ast.Tuple | ast.List):
+                raise IRError("only names can be assigned to; a graph's tensors never change")
+            whole = self.builder.operand(value) if isinstance(value, ir.Expr) else value
+            if isinstance(whole, ir.Var) and isinstance(whole.ty, ir.ShapeType) and whole.ty.ndim >= 0:
+                whole = [whole[axis] for axis in range(whole.ty.ndim)]
+            for part, item in self.evaluate.unpack(target, whole):
+                self.assign(part, item, None)
+        elif is_directive(value, "meta_var"):
+            self.evaluate.env[target.id] = value.args[0]
+        elif stated is not None or _holds_expr(value) or is_directive(value, "match_cast"):
+            self.evaluate.env[target.id] = self.bind(target.id, value, stated)
+        elif is_directive(value, "symbol"):
+            raise IRError("symbols are declared at the top of the function, outside its blocks and branches")
+        else:
+            self.evaluate.env[target.id] = value
+
+    def bind(self, name: str, value: Any, stated: ir.Type | None) -> ir.Var:
+        if is_directive(value, "match_cast"):
+            given = [*value.args, *value.options.values()]
+            if len(given) != 2:
+                raise IRError("R.match_cast takes a value and a type")
+            return self.cast(name, self.builder.operand(given[0]), as_type(given[1]), stated)
+        return self.bind_flat(name, self.builder.normalize(value), stated)
+
+    def bind_flat(self, name: str, value: ir.Expr, stated: ir.Type | None) -> ir.Var:
+        stated = stated or self.declared.pop(name, None)
+        if stated is not None and value.ty is not None and not covers(stated, value.ty):
+            if paired_dims(stated, value.ty) is None:
+                raise ShapeError(f"'{name}' is declared as {stated}, but its value is {value.ty}")
+            return self.cast(name, self.builder.bind(value), stated, None)
+        function = self.open[-1]
+        if function.pure and not ir.is_pure(value) and not function.attrs.get("relax.force_pure"):
+            raise IRError(f"the impure call {value} needs a function declared with @R.function(pure=False)")
+        return self.builder.append(ir.VarBinding(self.new_var(name, stated or value.ty), value))
+
+    def cast(self, name: str, value: ir.Expr, ty: ir.Type, stated: ir.Type | None) -> ir.Var:
+        if stated is not None and not covers(stated, ty):
+            raise ShapeError(f"'{name}' is declared as {stated}, but is cast to {ty}")
+        for var in bound_symbols(ty):
+            if var.name not in self.evaluate.env:
+                self.evaluate.env[var.name] = var
+        return self.builder.append(self.builder.checked_cast(self.new_var(name, stated or ty), value, ty))
+
+    def new_var(self, name: str, ty: ir.Type | None) -> ir.Var:
+        return self.builder.new_var(ty, name, output=name in self.outputs)
+
+    def local_function(self, node: ast.FunctionDef) -> None:
+        options: dict[str, Any] = {}
+        for decorator in node.decorator_list:
+            if isinstance(decorator, ast.Call):
+                options |= {keyword.arg or "": self.evaluate(keyword.value) for keyword in decorator.keywords}
+        signature = self.signature(node, options.get("pure", True))
+        var = self.evaluate.env[node.name] = self.new_var(node.name, signature.ty)
+        func = self.function(node, signature)
+        if is_inline(func):
+            self.evaluate.env[node.name] = func
+            return
+        if func.ty != var.ty and var not in ir.free_vars(func):
+            var = self.evaluate.env[node.name] = self.new_var(node.name, func.ty)
+        self.builder.append(ir.VarBinding(var, func))
+
+    # Branches
+
+    def results_of(self, stmt: ast.If) -> list[str]:
+        """The names that have their value from `stmt` after it."""
+        if self.last_reads is None:
+            reads = (
+                n for n in ast.walk(self.node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
+            )
+            self.last_reads = {n.id: n.lineno for n in sorted(reads, key=lambda n: n.lineno)}
+        then, otherwise = assigned_names(stmt.body), assigned_names(stmt.orelse)
+        both = set(then) & set(otherwise)
+        live = [
+            name
+            for name in dict.fromkeys(then + otherwise)
+            if (name in both or _holds_expr(self.evaluate.env.get(name)))
+            and self.last_reads.get(name, 0) > (stmt.end_lineno or 0)
+        ]
+        return live or (then[-1:] if then[-1:] == otherwise[-1:] else [])
+
+    def branches(self, stmt: ast.If) -> None:
+        cond = self.condition(stmt.test)
+        if isinstance(cond, bool):
+            self.statements(stmt.body if cond else stmt.orelse)
+            return
+        names = self.results_of(stmt)
+        stated = self.declared.pop(names[0], None) if len(names) == 1 else None
+        outputs, self.outputs = self.outputs, set()
+        value = ir.If(cond, self.branch(stmt.body, names), self.branch(stmt.orelse, names))
+        self.outputs = outputs
+        for name in assigned_names([stmt]):
+            if name not in self.evaluate.env:
+                self.evaluate.env[name] = Unusable(f"'{name}' has a value in only one branch of the `if`")
+        if len(names) == 1:
+            self.evaluate.env[names[0]] = self.bind_flat(names[0], value, stated)
+        else:
+            results = self.bind_flat("_", value, None)
+            for position, name in enumerate(names):
+                self.evaluate.env[name] = self.bind(name, results[position], None)
+
+    def branch(self, body: Sequence[ast.stmt], names: list[str]) -> ir.SeqExpr:
+        with self.evaluate.scope(), self.builder.new_scope():
+            match body:
+                case [*first, ast.Assign(targets=[ast.Name(id=name)], value=value) as last] if names == [
+                    name
+                ]:
+                    self.statements(first)
+                    with self.source.at(last):  # the result needs no binding of its own
+                        result = self.value(value)
+                        is_cast = is_directive(result, "match_cast")
+                        return self.builder.close(self.bind(name, result, None) if is_cast else result)
+            self.statements(body)
+            results = list(map(self.evaluate.lookup, names))
+            return self.builder.close(results[0] if len(names) == 1 else results)

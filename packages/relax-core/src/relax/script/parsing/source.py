@@ -1,0 +1,76 @@
+"""A script's text, and errors that show their line."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from relax import ir
+from relax.errors import BoundsError, DTypeError, IRError, ScriptError, ShapeError
+
+_constants: ContextVar[Sequence[ir.Constant]] = ContextVar("constants", default=())
+
+
+_SCRIPT_ERRORS: dict[type, type[ScriptError]] = {
+    kind: type(kind.__name__, (ScriptError, kind), {}) for kind in (ShapeError, DTypeError, BoundsError)
+}
+"""These stay what they are when they get a line, for those who catch them."""
+
+
+class Source:
+    def __init__(self, text: str, filename: str = "<script>") -> None:
+        self.lines, self.filename = text.split("\n"), filename
+        try:
+            self.tree = ast.parse(text, filename)
+        except SyntaxError as error:
+            raise ScriptError(
+                self.located(error.msg, error.lineno or 1, (error.offset or 1) - 1, 1)
+            ) from None
+        except (ValueError, RecursionError, MemoryError) as error:
+            raise ScriptError(f"{filename} cannot be read as Python: {error}") from None
+
+    def located(self, message: str, line: int, column: int, width: int) -> str:
+        text = self.lines[line - 1] if line <= len(self.lines) else ""
+        indent = len(text) - len(text.lstrip())
+        marker = " " * (column - indent) + "^" * max(min(width, len(text) - column, 200), 1)
+        return f"{message}\n  {self.filename}, line {line}:\n    {text.strip()[:400]}\n    {marker[:400]}"
+
+    def error(self, node: ast.stmt | ast.expr | ast.arg, problem: str | Exception) -> ScriptError:
+        if isinstance(problem, ScriptError):
+            return problem
+        end = node.end_col_offset if node.end_lineno == node.lineno else None
+        width = (end or len(self.lines[node.lineno - 1])) - node.col_offset
+        kind = _SCRIPT_ERRORS.get(type(problem), ScriptError)
+        return kind(self.located(str(problem), node.lineno, node.col_offset, width))
+
+    @contextmanager
+    def at(self, node: ast.stmt | ast.expr | ast.arg) -> Iterator[None]:
+        """Blame `node` for what goes wrong inside."""
+        try:
+            yield
+        except ScriptError:
+            raise
+        except Exception as error:  # a script hands any value to any function, so any error is the script's
+            raise self.error(node, error) from error
+
+
+@contextmanager
+def handing(constants: Sequence[Any]) -> Iterator[None]:
+    token = _constants.set([c if isinstance(c, ir.Constant) else ir.Constant(c) for c in constants])
+    try:
+        yield
+    finally:
+        _constants.reset(token)
+
+
+def handed_constant(position: int) -> ir.Constant:
+    constants = _constants.get()
+    if not 0 <= position < len(constants):
+        raise IRError(
+            f"constant {position} is not in the text; pass constants=relax.script.constants_of(mod) "
+            "to from_source, or print with show_meta=True"
+        )
+    return constants[position]

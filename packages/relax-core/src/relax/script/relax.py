@@ -1,0 +1,142 @@
+"""The words of graph functions, imported as `R`. Every operator is here too: `R.add`, `R.nn.relu`."""
+
+from __future__ import annotations
+
+import base64
+import builtins
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from relax import dtypes, ir
+from relax.errors import IRError
+from relax.ir import TupleGetItem, const
+from relax.ir.types import as_type
+from relax.op.external import call_packed
+from relax.script.namespaces import Operators
+from relax.script.parsing.decorators import function
+from relax.script.parsing.source import handed_constant
+from relax.script.words import directive
+
+__all__ = [
+    "Call",
+    "Callable",
+    "ExternFunc",
+    "Object",
+    "Prim",
+    "Shape",
+    "Tensor",
+    "Tuple",
+    "TupleGetItem",
+    "call_packed",
+    "const",
+    "constant",
+    "dataflow",
+    "emit_te",
+    "func_attr",
+    "function",
+    "match_cast",
+    "op",
+    "output",
+    "prim_value",
+    "shape",
+    "str",
+    "tuple",
+]
+
+_Maker = TypeVar("_Maker")
+_operators = Operators()
+
+dataflow, output, func_attr, match_cast = map(directive, ("dataflow", "output", "func_attr", "match_cast"))
+op = ir.Op.get
+shape = ir.ShapeExpr
+prim_value = ir.PrimValue
+str = ir.StringImm
+
+
+def __getattr__(name: builtins.str) -> Any:
+    return getattr(_operators, name)
+
+
+def _type_maker(maker: _Maker) -> _Maker:
+    """Let `maker` stand for the type that it makes from no arguments."""
+    maker.makes_type = True  # type: ignore[attr-defined]
+    return maker
+
+
+@_type_maker
+def Tensor(shape: Any = None, dtype: Any = None, *, ndim: int = -1) -> ir.TensorType:
+    """The type of a tensor. What is left out is unknown."""
+    if isinstance(shape, builtins.str) and shape in dtypes.ALL and dtype is None:
+        shape, dtype = None, shape
+    return ir.TensorType(shape, dtype, ndim=ndim)
+
+
+@_type_maker
+def Shape(values: Any = None, ndim: int = -1) -> ir.ShapeType:
+    return ir.ShapeType(values, ndim=ndim)
+
+
+@_type_maker
+def Prim(dtype: Any = "int64", value: Any = None) -> ir.PrimType:
+    return ir.PrimType(dtype, value)
+
+
+@_type_maker
+def Object() -> ir.ObjectType:
+    return ir.ObjectType()
+
+
+@_type_maker
+def Tuple(*fields: Any) -> ir.TupleType:
+    listed = fields[0] if len(fields) == 1 and isinstance(fields[0], Sequence) else fields
+    return ir.TupleType(list(map(as_type, listed)))
+
+
+@_type_maker
+def Callable(params: Any = None, ret: Any = None, purity: bool = True) -> ir.FuncType:
+    if params is not None:
+        params = list(map(as_type, params if isinstance(params, Sequence) else [params]))
+    return ir.FuncType(params, None if ret is None else as_type(ret), purity)
+
+
+def tuple(*fields: Any) -> ir.Tuple:
+    return ir.Tuple(fields)
+
+
+def ExternFunc(global_symbol: builtins.str, *, name: builtins.str | None = None) -> Any:
+    """A function from `register_func`. `name` is its name in a module, where that is no identifier."""
+    func = ir.ExternFunc(global_symbol)
+    return func if name is None else directive("named")(func, name)
+
+
+def Call(
+    callee: builtins.str | ir.Expr,
+    args: Sequence[Any],
+    attrs: Mapping[builtins.str, Any] | None = None,
+    ty_args: Sequence[Any] = (),
+) -> ir.Call:
+    """Any call, with all its parts spelled out. A string names an operator."""
+    head = ir.Op.get(callee) if isinstance(callee, builtins.str) else callee
+    return ir.Call(head, args, attrs, list(map(as_type, ty_args)))
+
+
+def constant(source: int | builtins.str, shape: Sequence[int], dtype: builtins.str) -> ir.Constant:
+    """A large constant: its position among those handed to `from_source`, or its bytes in base64."""
+    kind = dtypes.to_numpy(dtypes.canonical(dtype))
+    if isinstance(source, builtins.str):
+        words = np.frombuffer(base64.b64decode(source, validate=True), f"<u{kind.itemsize}")
+        return ir.Constant(words.astype(f"=u{kind.itemsize}", copy=False).view(kind).reshape(shape))
+    found = handed_constant(source)
+    if found.ty != ir.TensorType(shape, dtype):
+        raise IRError(f"constant {source} should be {ir.TensorType(shape, dtype)}, but is {found.ty}")
+    return found
+
+
+def emit_te(func: Any, *args: Any, **kwargs: Any) -> ir.Call:
+    """A call of the kernel that `func` describes; see `BlockBuilder.call_te`."""
+    builder = ir.BlockBuilder.current()
+    if builder is None:
+        raise IRError("R.emit_te belongs inside an @R.function")
+    return builder.call_te(func, *args, **kwargs)
