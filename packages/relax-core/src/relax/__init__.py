@@ -1,45 +1,81 @@
-"""Relax: a deep-learning compiler for models whose shapes are symbols."""
+"""Relax: a deep-learning compiler for models whose shapes are symbols.
 
-from relax import errors, frontend, ir, op, sym, te, tir, transform
-from relax.driver import Model, build, compile
-from relax.errors import RelaxError
-from relax.ir import (
-    BindingBlock,
-    BlockBuilder,
-    Call,
-    Constant,
-    DataflowBlock,
-    DataflowVar,
-    Expr,
-    ExternFunc,
-    Function,
-    FuncType,
-    GlobalVar,
-    If,
-    IRModule,
-    Let,
-    MatchCast,
-    ObjectType,
-    PrimType,
-    PrimValue,
-    SeqExpr,
-    ShapeExpr,
-    ShapeType,
-    StringImm,
-    TensorType,
-    Tuple,
-    TupleGetItem,
-    TupleType,
-    Type,
-    Var,
-    VarBinding,
-    const,
-    var,
-)
-from relax.op import nn
-from relax.runtime import Executable, Target, VirtualMachine, cpu
+Each name is loaded on first use. The operators of `relax.op` are here too: `relax.add`, `relax.nn.relu`.
+"""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from relax import analysis, errors, frontend, ir, op, runtime, script, sym, te, tir, transform
+    from relax.compat import (
+        FuncStructInfo,
+        ObjectStructInfo,
+        PrimStructInfo,
+        ShapeStructInfo,
+        StructInfo,
+        TensorStructInfo,
+        TupleStructInfo,
+        expr_functor,
+        nd,
+        register_global_func,
+        target,
+        vm,
+    )
+    from relax.driver import Model, build, compile
+    from relax.errors import RelaxError
+    from relax.ir import (
+        Binding,
+        BindingBlock,
+        BlockBuilder,
+        Call,
+        Constant,
+        DataflowBlock,
+        DataflowVar,
+        Expr,
+        ExternFunc,
+        Function,
+        FuncType,
+        GlobalVar,
+        If,
+        IRModule,
+        Let,
+        MatchCast,
+        ObjectType,
+        PrimType,
+        PrimValue,
+        PyExprMutator,
+        PyExprVisitor,
+        SeqExpr,
+        ShapeExpr,
+        ShapeType,
+        StringImm,
+        TensorType,
+        Tuple,
+        TupleGetItem,
+        TupleType,
+        Type,
+        Var,
+        VarBinding,
+        const,
+        if_then_else,
+        var,
+    )
+    from relax.op import nn
+    from relax.runtime import (
+        Executable,
+        Target,
+        VirtualMachine,
+        VMInstrumentReturnKind,
+        cpu,
+        get_global_func,
+        register_func,
+    )
+    from relax.script.relax import function
 
 __all__ = [
+    "Binding",
     "BindingBlock",
     "BlockBuilder",
     "Call",
@@ -49,6 +85,7 @@ __all__ = [
     "Executable",
     "Expr",
     "ExternFunc",
+    "FuncStructInfo",
     "FuncType",
     "Function",
     "GlobalVar",
@@ -57,35 +94,74 @@ __all__ = [
     "Let",
     "MatchCast",
     "Model",
+    "ObjectStructInfo",
     "ObjectType",
+    "PrimStructInfo",
     "PrimType",
     "PrimValue",
+    "PyExprMutator",
+    "PyExprVisitor",
     "RelaxError",
     "SeqExpr",
     "ShapeExpr",
+    "ShapeStructInfo",
     "ShapeType",
     "StringImm",
+    "StructInfo",
     "Target",
+    "TensorStructInfo",
     "TensorType",
     "Tuple",
     "TupleGetItem",
+    "TupleStructInfo",
     "TupleType",
     "Type",
+    "VMInstrumentReturnKind",
     "Var",
     "VarBinding",
     "VirtualMachine",
+    "analysis",
     "build",
     "compile",
     "const",
     "cpu",
     "errors",
+    "expr_functor",
     "frontend",
+    "function",
+    "get_global_func",
+    "if_then_else",
     "ir",
+    "nd",
     "nn",
     "op",
+    "register_func",
+    "register_global_func",
+    "runtime",
+    "script",
     "sym",
+    "target",
     "te",
     "tir",
     "transform",
     "var",
+    "vm",
 ]
+
+_HOMES = ("errors", "ir", "op", "runtime", "driver", "transform", "compat", "script.relax")
+"""Where the names above come from, each after those that it would load anyway."""
+
+
+def __getattr__(name: str) -> Any:
+    if name.isidentifier() and not name.startswith("_"):
+        if importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
+        for home in _HOMES if name in __all__ else ("op",) * name.islower():
+            module = importlib.import_module(f"{__name__}.{home}")
+            if name in module.__all__:
+                return globals().setdefault(name, getattr(module, name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *filter(str.islower, importlib.import_module(f"{__name__}.op").__all__)})

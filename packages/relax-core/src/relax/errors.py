@@ -7,6 +7,7 @@ __all__ = [
     "DTypeError",
     "DeviceError",
     "ExecutionError",
+    "FailedAssertionError",
     "IRError",
     "InputError",
     "MismatchError",
@@ -77,8 +78,12 @@ class ExecutionError(RelaxError, RuntimeError):
     """A check failed while a program ran."""
 
 
+class FailedAssertionError(ExecutionError, AssertionError):
+    """The condition of an `assert_op` was false."""
+
+
 class BoundsError(ExecutionError, IndexError):
-    """An index taken from data lies outside its tensor."""
+    """An index lies outside its tensor."""
 
 
 class OutOfMemoryError(ExecutionError, MemoryError):

@@ -24,6 +24,7 @@ from relax.ir.expr import (  # isort: skip  (first, because it loads `infer` and
     Var,
     VarBinding,
     const,
+    if_then_else,
     var,
 )
 from relax.ir.attrs import Attrs
@@ -40,9 +41,11 @@ from relax.ir.rewrite import (
     rewrite_bindings,
     rewrite_module,
 )
+from relax.ir.saving import load_json, save_json
 from relax.ir.structural import assert_structural_equal, structural_equal, structural_hash
 from relax.ir.traversal import free_vars, post_order, use_counts, used_symbols, used_vars
 from relax.ir.types import FuncType, ObjectType, PrimType, ShapeType, TensorType, TupleType, Type
+from relax.ir.visitors import PyExprMutator, PyExprVisitor
 
 __all__ = [
     "Attrs",
@@ -67,6 +70,8 @@ __all__ = [
     "Op",
     "PrimType",
     "PrimValue",
+    "PyExprMutator",
+    "PyExprVisitor",
     "SeqExpr",
     "ShapeExpr",
     "ShapeType",
@@ -82,14 +87,17 @@ __all__ = [
     "check_well_formed",
     "const",
     "free_vars",
+    "if_then_else",
     "inline_call",
     "is_pure",
+    "load_json",
     "normalize_module",
     "post_order",
     "remove_unused",
     "remove_unused_functions",
     "rewrite_bindings",
     "rewrite_module",
+    "save_json",
     "structural_equal",
     "structural_hash",
     "use_counts",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -13,7 +14,17 @@ from numpy.typing import NDArray
 from relax import dtypes, plugins, sym
 from relax.errors import DTypeError, IRError, ShapeError
 from relax.ir.attrs import Attrs, as_attrs
-from relax.ir.types import FuncType, ObjectType, PrimType, ShapeType, TensorType, TupleType, Type, to_dims
+from relax.ir.types import (
+    FuncType,
+    ObjectType,
+    PrimType,
+    ShapeType,
+    TensorType,
+    TupleType,
+    Type,
+    as_type,
+    to_dims,
+)
 from relax.printable import Printable
 from relax.sym import Dim
 
@@ -82,6 +93,16 @@ class Expr(Printable):
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
 
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+
+    def __invert__(self) -> Expr:
+        return Call(Op.get("bitwise_not"), [self])
+
+    def __abs__(self) -> Expr:
+        return Call(Op.get("abs"), [self])
+
     def __neg__(self) -> Expr:
         return Op.get("negative")(self)  # type: ignore[no-any-return]
 
@@ -104,11 +125,17 @@ class Expr(Printable):
 class Var(Expr):
     """A variable. `origin` names the nodes of the source model that its value stands for."""
 
-    def __init__(self, name_hint: str, ty: Type | None = None, origin: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        name_hint: str,
+        ty: Type | None = None,
+        origin: tuple[str, ...] = (),
+        *,
+        struct_info: Type | None = None,
+    ) -> None:
+        ty = struct_info if ty is None else ty
         if ty is not None and not isinstance(ty, Type):
-            raise IRError(
-                f"the type of {name_hint!r} must be one such as TensorType(shape, dtype), not {ty!r}"
-            )
+            ty = as_type(ty)
         self.name_hint, self._ty, self.origin = name_hint, ty, origin
 
 
@@ -227,6 +254,8 @@ class Op(Expr):
     def get(name: str) -> Op:
         """The operator called `name`, which may start with "relax."."""
         name = name.removeprefix("relax.")
+        if name not in Op._registry:
+            importlib.import_module("relax.op")
         if name not in Op._registry and name in plugins.operators():
             plugins.operators()[name]  # importing it registers it
         if name not in Op._registry:
@@ -235,6 +264,7 @@ class Op(Expr):
 
     @staticmethod
     def list_op_names() -> list[str]:
+        importlib.import_module("relax.op")
         return sorted({*Op._registry, *plugins.operators()})
 
     @property
@@ -255,11 +285,19 @@ class Call(Expr):
         op: Expr,
         args: Sequence[Any],
         attrs: Mapping[str, Any] | None = None,
-        ty_args: Sequence[Type] = (),
+        ty_args: Sequence[Type] | None = (),
+        *,
+        sinfo_args: Sequence[Type] | None = None,
     ) -> None:
+        if not isinstance(op, Expr):
+            raise IRError(f"a Call needs an operator or a function, not {op!r}; Op.get finds one by name")
         self.op, self.args = op, tuple(map(as_expr, args))
         self.attrs: Attrs = as_attrs(attrs)
-        self.ty_args = tuple(ty_args)
+        self.ty_args = tuple(ty_args or sinfo_args or ())
+
+    @property
+    def sinfo_args(self) -> tuple[Type, ...]:
+        return self.ty_args
 
     @property
     def op_name(self) -> str | None:
@@ -356,7 +394,10 @@ class Function(Expr):
         ret_ty: Type | None = None,
         is_pure: bool = True,
         attrs: Mapping[str, Any] | None = None,
+        *,
+        ret_struct_info: Type | None = None,
     ) -> None:
+        ret_ty = ret_ty or ret_struct_info
         self.params = tuple(params)
         if not all(isinstance(param, Var) for param in self.params):
             raise IRError(f"the parameters of a function must be variables, not {list(self.params)}")
@@ -380,6 +421,9 @@ class Function(Expr):
 
     def with_attr(self, key: str | Mapping[str, Any], value: Any = None) -> Function:
         return self.replace(attrs={**self.attrs, **({key: value} if isinstance(key, str) else key)})
+
+    def with_attrs(self, attrs: Mapping[str, Any]) -> Function:
+        return self.with_attr(attrs)
 
     def without_attr(self, key: str) -> Function:
         return self.replace(attrs={name: value for name, value in self.attrs.items() if name != key})
@@ -410,7 +454,17 @@ def var(name: str, shape: Any = None, dtype: Any = None, *, ty: Type | None = No
     """A tensor variable, float32 unless told otherwise. With neither shape nor dtype it has no type yet."""
     if isinstance(shape, Type):
         return Var(name, shape)
+    if isinstance(shape, str) and shape in dtypes.ALL and dtype is None:
+        shape, dtype = (), shape
     return Var(name, ty if shape is None and dtype is None else TensorType(shape, dtype or "float32"))
+
+
+def if_then_else(cond: Any, true_branch: Any, false_branch: Any) -> If:
+    """One of two values. Only the chosen branch runs."""
+    return If(cond, true_branch, false_branch)
+
+
+_CONDITIONS = {"<": "less", "<=": "less_equal", "==": "equal", "!=": "not_equal"}
 
 
 def as_expr(value: Any) -> Expr:
@@ -424,6 +478,8 @@ def as_expr(value: Any) -> Expr:
         return StringImm(value)
     if isinstance(value, int | float | np.generic | sym.SymInt):
         return PrimValue(value)
+    if isinstance(value, sym.Cond):
+        return Call(Op.get(_CONDITIONS.get(value.op, f"logical_{value.op}")), [value.a, value.b])
     raise IRError(f"{value!r} is not a Relax expression")
 
 

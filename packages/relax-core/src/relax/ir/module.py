@@ -39,7 +39,7 @@ def function_type(func: BaseFunc) -> Type | None:
 
 
 class IRModule(Printable):
-    """An immutable collection of graph functions and kernels."""
+    """A collection of graph functions and kernels."""
 
     def __init__(
         self, functions: Mapping[Any, BaseFunc] | None = None, attrs: Mapping[str, Any] | None = None
@@ -63,6 +63,17 @@ class IRModule(Printable):
         if name not in self.functions:
             raise IRError(f"the module has no function '{name}'{suggestion(name, self.functions)}")
         return self.functions[name]
+
+    def __setitem__(self, key: str | GlobalVar, func: BaseFunc) -> None:
+        self.update({key: func})
+
+    def update(self, other: IRModule | Mapping[Any, BaseFunc]) -> None:
+        """Add or replace functions in place. A pass uses `with_functions`, and leaves its input alone."""
+        added = other if isinstance(other, IRModule) else IRModule(other)
+        self.functions = MappingProxyType({**self.functions, **added.functions})
+
+    def functions_items(self) -> list[tuple[GlobalVar, BaseFunc]]:
+        return [(self.get_global_var(name), func) for name, func in self.functions.items()]
 
     def __contains__(self, key: str | GlobalVar) -> bool:
         return _name(key) in self.functions

@@ -1,11 +1,12 @@
 """Executables, the virtual machine, and the interface that targets implement."""
 
+from relax.runtime.builtins import get_global_func, register_func
 from relax.runtime.executable import Executable
 from relax.runtime.memory import WeightStore
 from relax.runtime.numpy_target import HostRunner
 from relax.runtime.target import Backend, Code, Device, Launch, Runner, Target, cpu
-from relax.runtime.values import ShapeTuple, Tensor, from_dlpack, tensor
-from relax.runtime.vm import VirtualMachine
+from relax.runtime.values import ShapeTuple, Tensor, empty, from_dlpack, tensor
+from relax.runtime.vm import VirtualMachine, VMInstrumentReturnKind
 
 __all__ = [
     "Backend",
@@ -18,9 +19,13 @@ __all__ = [
     "ShapeTuple",
     "Target",
     "Tensor",
+    "VMInstrumentReturnKind",
     "VirtualMachine",
     "WeightStore",
     "cpu",
+    "empty",
     "from_dlpack",
+    "get_global_func",
+    "register_func",
     "tensor",
 ]

@@ -13,7 +13,9 @@ from relax.lowering.stage_kinds import is_reshape
 from relax.lowering.tracing import kernel_of, kernel_operands, kernel_scalars, shape_of_type
 from relax.op.core import CALL_TIR, SHAPE_OF, fields_of
 from relax.op.definition import Operator
+from relax.op.external import INVOKE_CLOSURE, INVOKE_PURE_CLOSURE
 from relax.runtime import program as vm
+from relax.runtime.builtins import BUILTINS
 from relax.runtime.executable import Executable
 from relax.runtime.memory import WeightStore, array_identity
 from relax.runtime.segments import Buffer, OpenSegment, Storage
@@ -226,10 +228,16 @@ class _Function:
         if call.op is SHAPE_OF and isinstance(call.ty, ir.ShapeType) and call.ty.known is not None:
             return vm.Dims(call.ty.known)
         args, target, ty = tuple(map(self.operand, call.args)), self.register(), call.ty or ir.ObjectType()
-        if isinstance(call.op, ir.Op):
+        if call.op in (INVOKE_CLOSURE, INVOKE_PURE_CLOSURE):
+            self.code.append(vm.Invoke(target, args[0], tuple(map(self.operand, call.args[1]))))
+        elif isinstance(call.op, ir.Op):
+            if call.op.name not in BUILTINS:
+                raise CompileError(f"the VM cannot carry out the operator {call.op}")
             self.code.append(vm.Builtin(target, call.op.name, args, call.attrs, ty))
+        elif isinstance(callee := self.operand(call.op), vm.FunctionRef) and callee.extern:
+            self.code.append(vm.Builtin(target, "call_packed", (callee, *args), call.attrs, ty))
         else:
-            self.code.append(vm.Invoke(target, self.operand(call.op), args))
+            self.code.append(vm.Invoke(target, callee, args))
         if call.ty_args:  # only the programmer's word says so, and kernels will rely on it
             self.match(
                 [vm.Reg(target)],
@@ -314,7 +322,7 @@ def _label(call: ir.Call, var: ir.Var) -> str:
 
 
 def _implies(actual: ir.Type, declared: ir.Type) -> bool:
-    return ir.types.join(actual, declared) == declared
+    return ir.types.covers(declared, actual)
 
 
 def _with_releases(code: list[vm.Instruction]) -> tuple[vm.Instruction, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from relax import dtypes, ir, sym
-from relax.errors import DTypeError, InputError
+from relax.errors import DTypeError, InputError, ShapeError
 from relax.runtime.target import Device, Runner
 from relax.te.evaluate import Array
 
@@ -25,6 +25,8 @@ class Closure:
     captured: tuple[Any, ...] = ()
     symbols: dict[sym.Var, int] | None = None
     """None for a plain function, which is not passed itself."""
+    last: tuple[Any, ...] = ()
+    """The arguments from `make_closure`, which follow those of a call."""
 
 
 class Tensor:
@@ -47,6 +49,18 @@ class Tensor:
         """The values. On the CPU this is the tensor's own memory, not a copy."""
         return self._runner.to_host(self.data) if self._runner else np.asarray(self.data)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        array = host_array(value, "the value")
+        self.data[key] = self._runner.to_device(array) if self._runner else array
+
+    def copyfrom(self, source: Any) -> Tensor:
+        """Overwrite the values with those of `source`, which has the same shape."""
+        array = host_array(source, "the source")
+        if array.shape != self.shape:
+            raise ShapeError(f"a tensor of the shape {self.shape} cannot be filled from one of {array.shape}")
+        self[...] = array
+        return self
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
@@ -63,6 +77,11 @@ class Tensor:
 def tensor(data: Any, device: Device | None = None) -> Tensor:
     """A copy of `data`, which a VM moves to its own device when it is passed one."""
     return Tensor(np.array(host_array(data, "the data"), order="C"))
+
+
+def empty(shape: Any, dtype: str = "float32", device: Device | None = None) -> Tensor:
+    """A tensor whose values are not set."""
+    return Tensor(np.empty(shape, dtypes.to_numpy(dtypes.canonical(dtype))))
 
 
 def from_dlpack(source: Any) -> Tensor:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +23,13 @@ from relax.runtime.values import Closure, ShapeTuple, Tensor, to_vm
 
 _DEEPEST = 1_000_000
 """How deep calls may nest, so that endless recursion is an error before memory runs out."""
+
+
+class VMInstrumentReturnKind(IntEnum):
+    """What an instrument may answer before a call."""
+
+    NO_OP = 0
+    SKIP_RUN = 1
 
 
 class _Frame:
@@ -68,6 +77,7 @@ class VirtualMachine:
         """Call `callback(func, name, before_run, result, *args)` before and after each kernel and builtin.
 
         A kernel's arguments are its inputs and then its outputs, and are valid only during the callback.
+        An answer of `VMInstrumentReturnKind.SKIP_RUN` before a call leaves the call out.
         """
 
         def observer(step: vm.Step, run: Callable[[], None], tensors: Callable[[], list[Any]]) -> None:
@@ -78,7 +88,9 @@ class VirtualMachine:
     def _observed(self, func: Any, name: str, run: Callable[[], Any], args: Callable[[], list[Any]]) -> Any:
         if self._instrument is None:
             return run()
-        self._instrument(func, name, True, None, *map(self.to_python, args()))
+        answer = self._instrument(func, name, True, None, *map(self.to_python, args()))
+        if answer is VMInstrumentReturnKind.SKIP_RUN:
+            return ()
         result = run()
         self._instrument(func, name, False, self.to_python(result), *map(self.to_python, args()))
         return result
@@ -152,10 +164,21 @@ class VirtualMachine:
 
     def _enter(self, callee: Closure, args: Sequence[Any], target: int) -> _Frame:
         routine = self.exe.routines.get(callee.function)
-        own = () if callee.symbols is None else (callee,)
-        if routine is None or len(args) + len(callee.captured) * (not own) != len(routine.params):
+        own = () if callee.symbols is None else (replace(callee, last=()) if callee.last else callee,)
+        if routine is None or len(args) + len(callee.last) != len(routine.params):
             raise InputError(f"'{callee.function}' cannot be called with {len(args)} arguments here")
-        return _Frame(routine, [*args, *callee.captured, *own], dict(callee.symbols or {}), target)
+        return _Frame(
+            routine, [*args, *callee.last, *callee.captured, *own], dict(callee.symbols or {}), target
+        )
+
+    def invoke_closure(self, closure: Any, *args: Any) -> Any:
+        """Call a closure that one of the functions returned."""
+        if not isinstance(closure, Closure) or closure.function not in self.exe.routines:
+            raise InputError(f"invoke_closure takes a closure of this executable, not {closure!r}")
+        types = [*self.exe.routines[closure.function].params, *[ir.ObjectType()] * len(args)]
+        values = [self.from_python(arg, ty, f"argument {i}") for i, (arg, ty) in enumerate(zip(args, types))]
+        kept = self._tensors((*values, *closure.captured, *closure.last))
+        return self.to_python(self._owned(self.invoke(closure, values), set(map(_memory, kept))))
 
     def invoke(self, callee: Any, args: Sequence[Any]) -> Any:
         """Call a closure or a Python function on values of the VM. Nested calls use a stack of our own."""
@@ -190,7 +213,7 @@ class VirtualMachine:
                     for register in dead:
                         registers[register] = None
                 case vm.Jump(to):
-                    if not values or not self._truth(values[0]):
+                    if not values or not self.truth(values[0]):
                         frame.pc = to
                 case vm.Item(target, _, index):
                     if not isinstance(values[0], tuple) or not -len(values[0]) <= index < len(values[0]):
@@ -226,13 +249,11 @@ class VirtualMachine:
                 target, frame = frame.target, stack.pop()
                 frame.registers[target] = result
 
-    def _truth(self, value: Any) -> bool:
+    def truth(self, value: Any) -> bool:
         if not self.runner.is_tensor(value):
             return bool(value)
         if value.size != 1:
-            raise ShapeError(
-                f"the condition of an If must be a single value, but has the shape {value.shape}"
-            )
+            raise ShapeError(f"a condition must be a single value, but has the shape {value.shape}")
         return bool(self.runner.to_host(value).reshape(()))
 
 

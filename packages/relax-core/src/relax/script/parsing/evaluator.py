@@ -266,12 +266,7 @@ def as_symbol(name: str, declaration: Directive) -> sym.Var:
 
 def graph_condition(cond: Any) -> Any:
     """A condition on symbolic integers as a graph expression, and any other value as it is."""
-    if not isinstance(cond, sym.Cond):
-        return cond
-    if cond.op in ("and", "or"):
-        return ir.Op.get(f"logical_{cond.op}")(graph_condition(cond.a), graph_condition(cond.b))
-    name = next(_GRAPH_COMPARISONS[name] for name, sign in _SIGNS.items() if sign == cond.op)
-    return ir.Op.get(name)(ir.PrimValue(cond.a), ir.PrimValue(cond.b))
+    return ir.expr.as_expr(cond) if isinstance(cond, sym.Cond) else cond
 
 
 def is_directive(value: Any, *kinds: str) -> bool:

@@ -16,15 +16,15 @@ from relax.script.printing.spelling import Names, quote
 def _function(document: Document, func: Any, name: str, identifier: str) -> None:
     options = [] if identifier == name else [f"name={quote(name)}"]
     if isinstance(func, te.PrimFunc):
-        print_kernel(document.out, func, identifier, options)
+        print_kernel(document.out, func, identifier, options, GraphPrinter(document).attribute)
     elif isinstance(func, ir.Function):
         GraphPrinter(document).function(func, identifier, options, name)
     else:
         document.out.add(f"{identifier} = R.ExternFunc({', '.join([quote(func.global_symbol), *options])})")
 
 
-def write(obj: Any, show_meta: bool = False) -> Document:
-    document, names = Document(show_meta), Names()
+def write(obj: Any, show_meta: bool = False, strict: bool = False) -> Document:
+    document, names = Document(show_meta, strict), Names()
     out = document.out
     if isinstance(obj, ir.IRModule):
         mod = ir.normalize_module(obj)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relax import ir, sym
+from relax.errors import UnsupportedError
 from relax.ir.emitter import is_inline
 from relax.op.definition import Operator
 from relax.script.namespaces import spells
@@ -29,7 +30,9 @@ def encode(data: NDArray[Any]) -> str:
 class Document:
     """What the functions of one text share."""
 
-    def __init__(self, show_meta: bool = False) -> None:
+    def __init__(self, show_meta: bool, strict: bool) -> None:
+        self.strict = strict
+        """Whether an attribute that could not be read back is an error."""
         self.out = Lines()
         self.show_meta = show_meta
         self.functions: dict[str, str] = {}
@@ -78,7 +81,13 @@ class GraphPrinter:
                 return self.symbols.dim(item)
             if isinstance(item, ir.Type):
                 return self.type(item)
-            return self.expr(item) if isinstance(item, ir.Expr) else repr(item)
+            if isinstance(item, ir.Expr):
+                return self.expr(item)
+            if self.document.strict:
+                raise UnsupportedError(
+                    f"the attribute value {item!r} is not plain data, so it cannot be saved"
+                )
+            return repr(item)
 
         return literal(value, other)
 

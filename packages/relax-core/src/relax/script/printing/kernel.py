@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from relax import dtypes, sym, te, tir
 from relax.errors import BoundsError
-from relax.script.printing.spelling import Lines, Names, Symbols, literal, number, quote
+from relax.script.printing.spelling import Lines, Names, Symbols, number, quote
 from relax.te.bounds import check_bounds
 
 _COMPARE, _SUM, _PRODUCT, _PREFIX, _ATOM = 0, 5, 6, 7, 8
@@ -144,7 +144,7 @@ class _Kernel:
     def buffer(self, buffer: tir.Buffer, quoted: bool = False) -> str:
         return f"({self.symbols.shape(buffer.shape, quoted)}, {quote(buffer.dtype)})"
 
-    def function(self, func: te.PrimFunc, name: str, options: list[str]) -> None:
+    def function(self, func: te.PrimFunc, name: str, options: list[str], attrs: str) -> None:
         tensors = [tensor for tensor in te.stages(func.outputs) if tensor not in func.inputs]
         siblings = [
             out for tensor in tensors if isinstance(tensor, te.Written) for out in tensor.loops.outputs
@@ -157,7 +157,7 @@ class _Kernel:
         params += [f"{self.name(v)}: T.int64{'(signed=True)' if v.signed else ''}" for v in func.scalars]
         with self.out.function("T.prim_func", options, name, params, ""):
             if func.attrs:
-                self.out.add(f"T.func_attr({literal(func.attrs)})")
+                self.out.add(f"T.func_attr({attrs})")
             start = len(self.out.lines)
             for guard in func.guards:
                 self.out.add(f"assert {self.symbols.dim(guard.cond)}, {quote(guard.message)}")
@@ -216,6 +216,9 @@ def _is_proved_safe(func: te.PrimFunc) -> bool:
         return False
 
 
-def print_kernel(out: Lines, func: te.PrimFunc, name: str, options: list[str]) -> None:
+def print_kernel(
+    out: Lines, func: te.PrimFunc, name: str, options: list[str], attribute: Callable[[Any], str]
+) -> None:
     # An operator's kernel is trusted where no proof is found. Reading it back must not add checks.
-    _Kernel(out).function(func, name, options if _is_proved_safe(func) else [*options, "check_bounds=False"])
+    options = options if _is_proved_safe(func) else [*options, "check_bounds=False"]
+    _Kernel(out).function(func, name, options, attribute(func.attrs))

@@ -1,0 +1,61 @@
+"""Other spellings from Apache TVM, so that a program ports by changing its imports.
+
+Each is the very same object as under its main name. The older keywords and attributes, such as
+`out_sinfo` and `.struct_info`, stand beside the newer ones.
+"""
+
+from types import ModuleType
+from typing import Any, TypeVar
+
+from relax import driver, ir, runtime
+
+__all__ = [
+    "FuncStructInfo",
+    "ObjectStructInfo",
+    "PrimStructInfo",
+    "ShapeStructInfo",
+    "StructInfo",
+    "TensorStructInfo",
+    "TupleStructInfo",
+    "expr_functor",
+    "nd",
+    "register_global_func",
+    "target",
+    "vm",
+]
+
+StructInfo = ir.Type
+TensorStructInfo = ir.TensorType
+ShapeStructInfo = ir.ShapeType
+TupleStructInfo = ir.TupleType
+ObjectStructInfo = ir.ObjectType
+PrimStructInfo = ir.PrimType
+FuncStructInfo = ir.FuncType
+register_global_func = runtime.register_func
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def _unchanged(cls: _Class) -> _Class:
+    """A visitor or a mutator needs no decorator here."""
+    return cls
+
+
+def _module(name: str, **members: Any) -> ModuleType:
+    module = ModuleType(f"relax.{name}")
+    vars(module).update(members, __all__=list(members))
+    return module
+
+
+vm = _module("vm", build=driver.build, VirtualMachine=runtime.VirtualMachine, Executable=runtime.Executable)
+target = _module("target", Target=runtime.Target)
+nd = _module(
+    "nd", array=runtime.tensor, empty=runtime.empty, from_dlpack=runtime.from_dlpack, NDArray=runtime.Tensor
+)
+expr_functor = _module(
+    "expr_functor",
+    visitor=_unchanged,
+    mutator=_unchanged,
+    PyExprVisitor=ir.PyExprVisitor,
+    PyExprMutator=ir.PyExprMutator,
+)

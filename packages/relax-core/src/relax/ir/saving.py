@@ -1,0 +1,14 @@
+"""Programs as JSON. `relax.script.saving` does the work, since the format holds their script."""
+
+import pkgutil
+from typing import Any
+
+
+def save_json(node: Any) -> str:
+    """A module, function, kernel, expression or type with its constants, as text that every release opens."""
+    return str(pkgutil.resolve_name("relax.script.saving:save")(node))
+
+
+def load_json(text: str) -> Any:
+    """What `save_json` saved. Nothing in the text is executed."""
+    return pkgutil.resolve_name("relax.script.saving:load")(text)

@@ -1,0 +1,232 @@
+"""Base classes for passes that are written as one method for each kind of node."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from relax.ir import expr as ir
+from relax.ir.builder import BlockBuilder
+from relax.ir.emitter import normal_function
+from relax.ir.module import IRModule
+from relax.ir.rewrite import rewrite_bindings
+from relax.ir.types import covers
+
+_METHODS: dict[type, str] = {
+    ir.DataflowVar: "visit_dataflow_var_",
+    ir.Var: "visit_var_",
+    ir.GlobalVar: "visit_global_var_",
+    ir.Constant: "visit_constant_",
+    ir.ShapeExpr: "visit_shape_expr_",
+    ir.PrimValue: "visit_prim_value_",
+    ir.StringImm: "visit_string_imm_",
+    ir.ExternFunc: "visit_extern_func_",
+    ir.Op: "visit_op_",
+    ir.Tuple: "visit_tuple_",
+    ir.TupleGetItem: "visit_tuple_getitem_",
+    ir.Call: "visit_call_",
+    ir.If: "visit_if_",
+    ir.Let: "visit_let_",
+    ir.SeqExpr: "visit_seq_expr_",
+    ir.Function: "visit_function_",
+}
+
+
+class _Functor:
+    """Sends each node to the method for its kind. A function is visited in normal form."""
+
+    def visit_expr(self, expr: ir.Expr) -> Any:
+        return getattr(self, _method(expr))(expr)
+
+    def visit_binding(self, binding: ir.Binding) -> None:
+        name = "visit_match_cast_" if isinstance(binding, ir.MatchCast) else "visit_var_binding_"
+        getattr(self, name)(binding)
+
+    def visit_binding_block(self, block: ir.BindingBlock) -> Any:
+        name = "visit_dataflow_block_" if isinstance(block, ir.DataflowBlock) else "visit_binding_block_"
+        return getattr(self, name)(block)
+
+    def visit_var_def(self, var: ir.Var) -> Any:
+        """Visit a variable where it is bound."""
+        return (
+            self.visit_dataflow_var_def_(var) if isinstance(var, ir.DataflowVar) else self.visit_var_def_(var)
+        )
+
+    def _leaf(self, expr: Any) -> Any:
+        return expr
+
+    visit_var_def_ = visit_dataflow_var_def_ = visit_var_ = visit_global_var_ = visit_constant_ = _leaf
+    visit_shape_expr_ = visit_prim_value_ = visit_string_imm_ = visit_extern_func_ = visit_op_ = _leaf
+
+    def visit_dataflow_var_(self, var: ir.DataflowVar) -> Any:
+        return self.visit_var_(var)
+
+
+def _method(expr: ir.Expr) -> str:
+    for kind in type(expr).__mro__:
+        if kind in _METHODS:
+            return _METHODS[kind]
+    raise TypeError(f"visit_expr takes an expression, not {expr!r}")
+
+
+class PyExprVisitor(_Functor):
+    """Walks an expression. Override the methods of the nodes that matter, and call `super()` to go on."""
+
+    def _operands(self, expr: Any) -> None:
+        for operand in expr.operands:
+            self.visit_expr(operand)
+
+    visit_call_ = visit_tuple_ = visit_tuple_getitem_ = _operands
+
+    def visit_if_(self, expr: ir.If) -> None:
+        for part in (expr.cond, expr.true_branch, expr.false_branch):
+            self.visit_expr(part)
+
+    def visit_let_(self, let: ir.Let) -> None:
+        self.visit_binding(ir.VarBinding(let.var, let.value))
+        self.visit_expr(let.body)
+
+    def visit_seq_expr_(self, seq: ir.SeqExpr) -> None:
+        for block in seq.blocks:
+            self.visit_binding_block(block)
+        self.visit_expr(seq.body)
+
+    def visit_function_(self, func: ir.Function) -> None:
+        func = func if func.is_normal else rewrite_bindings(func)
+        for param in func.params:
+            self.visit_var_def(param)
+        self.visit_expr(func.body)
+
+    def _bindings(self, block: Any) -> None:
+        for binding in block.bindings:
+            self.visit_binding(binding)
+
+    def _binding(self, binding: Any) -> None:
+        self.visit_expr(binding.value)
+        self.visit_var_def(binding.var)
+
+    visit_binding_block_ = visit_dataflow_block_ = _bindings
+    visit_var_binding_ = visit_match_cast_ = _binding
+
+
+class PyExprMutator(_Functor):
+    """Rebuilds an expression from what its methods return, which may be nested.
+
+    `builder_` emits bindings in front of the one that is being visited, and adds functions to the module.
+    Types are inferred again, and what does not change stays the same object.
+    """
+
+    def __init__(self, mod: IRModule | None = None) -> None:
+        self.builder_ = BlockBuilder(mod)
+        self._remap: dict[ir.Var, ir.Expr] = {}
+        self._finished: ir.Expr | None = None
+        """The latest If or function that was rebuilt, which is in normal form already."""
+
+    def lookup_binding(self, var: ir.Var) -> ir.Expr | None:
+        """The new value of a variable, or None for a parameter."""
+        return self.builder_.lookup_binding(self.visit_var_(var))
+
+    def set_var_remap(self, var: ir.Var, replacement: ir.Expr) -> None:
+        """Let `replacement` stand for the later uses of `var`."""
+        self._remap[var] = replacement
+
+    def get_var_remap(self, var: ir.Var) -> ir.Expr | None:
+        return self._remap.get(var)
+
+    def visit_expr_post_order(self, expr: ir.Expr) -> Any:
+        """`expr` with its parts visited, whatever this class does for `expr` itself."""
+        return getattr(PyExprMutator, _method(expr))(self, expr)
+
+    def visit_with_new_scope(self, expr: ir.Expr) -> ir.SeqExpr:
+        """Visit a branch or a body, with all that is emitted meanwhile kept inside it."""
+        result = self.visit_expr(expr if isinstance(expr, ir.SeqExpr) else ir.SeqExpr([], expr))
+        if isinstance(result, ir.SeqExpr):
+            return result
+        with self.builder_.new_scope():
+            return self.builder_.close(result)
+
+    def visit_var_(self, var: ir.Var) -> ir.Expr:
+        return self._remap.get(var, var)
+
+    def _operands(self, expr: Any) -> Any:
+        return expr.with_operands([self.visit_expr(operand) for operand in expr.operands])
+
+    visit_call_ = visit_tuple_ = visit_tuple_getitem_ = _operands
+
+    def visit_if_(self, expr: ir.If) -> ir.Expr:
+        cond = self.visit_expr(expr.cond)
+        cond = self.builder_.operand(cond) if self.builder_.scopes else cond
+        parts = (
+            cond,
+            self.visit_with_new_scope(expr.true_branch),
+            self.visit_with_new_scope(expr.false_branch),
+        )
+        self._finished = expr if parts == (expr.cond, expr.true_branch, expr.false_branch) else ir.If(*parts)
+        return self._finished
+
+    def visit_let_(self, let: ir.Let) -> ir.Expr:
+        return self.visit_seq_expr_(
+            ir.SeqExpr([ir.BindingBlock([ir.VarBinding(let.var, let.value)])], let.body)
+        )
+
+    def visit_seq_expr_(self, seq: ir.SeqExpr) -> ir.Expr:
+        with self.builder_.new_scope() as scope:
+            for old in seq.blocks:
+                block = self.visit_binding_block(old)
+                scope.blocks.append((isinstance(block, ir.DataflowBlock), list(block.bindings)))
+            self.builder_.start_block(False)
+            result = self.builder_.close(self.visit_expr(seq.body))
+        same = result.body is seq.body and [(type(b), b.bindings) for b in result.blocks] == [
+            (type(b), b.bindings) for b in seq.blocks
+        ]
+        return seq if same else result
+
+    def visit_function_(self, func: ir.Function) -> ir.Expr:
+        old = func if func.is_normal else rewrite_bindings(func)
+        params = tuple(map(self.visit_var_def, old.params))
+        self._remap.update(zip(old.params, params))
+        with self.builder_.testing_scope(()), self.builder_.new_scope(params):
+            body = self.visit_with_new_scope(old.body)
+        if body is not old.body or params != old.params:
+            ret = old.ret_ty
+            fits = (
+                ret is not None and body.ty is not None and (body.ty == old.body.ty or covers(ret, body.ty))
+            )
+            func = normal_function(params, body, ret if fits else None, old.is_pure, old.attrs)
+            self._finished = func
+        return func
+
+    def _bindings(self, block: Any) -> ir.BindingBlock:
+        scope, dataflow = self.builder_.scope, isinstance(block, ir.DataflowBlock)
+        earlier, scope.blocks = scope.blocks, []
+        self.builder_.start_block(dataflow)
+        for binding in block.bindings:
+            self.visit_binding(binding)
+        bindings = [binding for _, emitted in scope.blocks for binding in emitted]
+        self.builder_.start_block(False)
+        scope.blocks = earlier
+        return (ir.DataflowBlock if dataflow else ir.BindingBlock)(bindings)
+
+    visit_binding_block_ = visit_dataflow_block_ = _bindings
+
+    def _rebound(self, old: ir.Var, ty: Any) -> ir.Var:
+        var: ir.Var = self.visit_var_def(old)
+        if ty is not None and ty != var.ty:
+            var = type(var)(var.name_hint, ty, var.origin)
+        self._remap[old] = var
+        return var
+
+    def visit_var_binding_(self, binding: ir.VarBinding) -> None:
+        outer, self.builder_.origin = self.builder_.origin, binding.var.origin
+        value = self.visit_expr(binding.value)
+        if value is not self._finished and value is not binding.value:
+            value = self.builder_.normalize(value)
+        self.builder_.origin = outer
+        var = self._rebound(binding.var, None if value is binding.value else value.ty)
+        same = var is binding.var and value is binding.value
+        self.builder_.append(binding if same else ir.VarBinding(var, value))
+
+    def visit_match_cast_(self, binding: ir.MatchCast) -> None:
+        value = self.builder_.operand(self.visit_expr(binding.value))
+        var = self._rebound(binding.var, None)
+        same = var is binding.var and value is binding.value
+        self.builder_.append(binding if same else self.builder_.checked_cast(var, value, binding.ty))
