@@ -7,7 +7,7 @@ Each is the very same object as under its main name. The older keywords and attr
 from types import ModuleType
 from typing import Any, TypeVar
 
-from relax import driver, ir, runtime
+from relax import driver, ir, runtime, transform
 
 __all__ = [
     "FuncStructInfo",
@@ -18,6 +18,7 @@ __all__ = [
     "TensorStructInfo",
     "TupleStructInfo",
     "expr_functor",
+    "instrument",
     "nd",
     "register_global_func",
     "target",
@@ -31,6 +32,7 @@ TupleStructInfo = ir.TupleType
 ObjectStructInfo = ir.ObjectType
 PrimStructInfo = ir.PrimType
 FuncStructInfo = ir.FuncType
+instrument = transform
 register_global_func = runtime.register_func
 
 _Class = TypeVar("_Class", bound=type)

@@ -243,6 +243,8 @@ class Op(Expr):
 
     _registry: ClassVar[dict[str, Op]] = {}
     _defaults: Mapping[str, Any] = MappingProxyType({})
+    is_check = False
+    """Whether a call is there to fail, and so stays although it is pure and its result is unused."""
 
     def __init__(self, name: str, *, pure: bool = True) -> None:
         if name in Op._registry:

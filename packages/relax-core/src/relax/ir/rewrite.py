@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from relax import sym
 from relax.ir.emitter import Emitter, Visit, normal_function
-from relax.ir.expr import Binding, Expr, Function, GlobalVar, If, MatchCast, SeqExpr, Var, VarBinding
+from relax.ir.expr import Binding, Call, Expr, Function, GlobalVar, If, MatchCast, SeqExpr, Var, VarBinding
 from relax.ir.infer import bind_arguments, is_pure
 from relax.ir.module import IRModule, function_type
 from relax.ir.traversal import all_global_vars, post_order, used_vars
@@ -107,6 +107,13 @@ def remove_unused(func: Function) -> Function:
     )
 
 
+def _is_check(binding: Binding) -> bool:
+    value = binding.value
+    return isinstance(binding, MatchCast) or (
+        isinstance(value, Call) and getattr(value.op, "is_check", False)
+    )
+
+
 def _pruned(seq: SeqExpr) -> SeqExpr:
     live: set[Var] = set(used_vars(seq.body))
     blocks, changed = [], False
@@ -114,7 +121,7 @@ def _pruned(seq: SeqExpr) -> SeqExpr:
         kept: list[Binding] = []
         for binding in reversed(block.bindings):
             value = binding.value
-            if binding.var not in live and not isinstance(binding, MatchCast) and is_pure(value):
+            if binding.var not in live and is_pure(value) and not _is_check(binding):
                 changed = True
                 continue
             if (

@@ -1,7 +1,7 @@
 """The operators, a family to a file."""
 
 from relax.op import image, nn, vision
-from relax.op.core import call_tir, call_tir_with_grad, shape_of, tensor_to_shape
+from relax.op.core import call_tir, call_tir_with_grad, check_sizes, shape_of, tensor_to_shape
 from relax.op.creation import (
     arange,
     eye,
@@ -161,6 +161,7 @@ __all__ = [
     "call_tir",
     "call_tir_with_grad",
     "ceil",
+    "check_sizes",
     "clip",
     "collapse_sum_like",
     "collapse_sum_to",

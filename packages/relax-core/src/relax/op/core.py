@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from relax import dtypes, ir, te
+from relax import dtypes, ir, sym, te
 from relax.errors import DTypeError, IRError, RelaxError
 from relax.ir.module import KernelType
 from relax.sym import Dim
@@ -14,9 +14,11 @@ from relax.sym import Dim
 class Builtin(ir.Op):
     """An operator that the VM carries out itself. `rule` gives the type of a call."""
 
-    def __init__(self, name: str, rule: Callable[[ir.Call], ir.Type], *, pure: bool = True) -> None:
+    def __init__(
+        self, name: str, rule: Callable[[ir.Call], ir.Type], *, pure: bool = True, is_check: bool = False
+    ) -> None:
         super().__init__(name, pure=pure)
-        self.rule = rule
+        self.rule, self.is_check = rule, is_check
 
     def infer(self, call: ir.Call) -> ir.Type:
         return self.rule(call)
@@ -71,6 +73,7 @@ def _check_kernel_call(
 
 
 CALL_TIR = Builtin("call_tir", _call_tir)
+CHECK_SIZES = Builtin("check_sizes", lambda call: ir.TupleType([]), is_check=True)
 SHAPE_OF = Builtin("shape_of", _shape_of)
 TENSOR_TO_SHAPE = Builtin("tensor_to_shape", _tensor_to_shape)
 
@@ -129,6 +132,29 @@ def destination_type(caller: str, given: ir.Type | Sequence[ir.Type] | None) -> 
 
 def fields_of(ty: ir.Type) -> tuple[ir.Type, ...]:
     return ty.fields if isinstance(ty, ir.TupleType) else (ty,)
+
+
+def check_sizes(cond: sym.Truth, message: str) -> ir.Call:
+    """Raise a ShapeError with `message` when the program runs, unless the condition on symbols holds.
+
+    It may stand in a dataflow block, is never removed, and costs no break in a run of kernels.
+    """
+
+    def parts(node: Any) -> Any:
+        return (node.op, parts(node.a), parts(node.b)) if isinstance(node, sym.Cond) else node
+
+    if not isinstance(cond, bool | sym.Cond):
+        raise IRError(f"check_sizes needs a condition on symbols, not {cond!r}; assert_op takes a tensor")
+    return ir.Call(CHECK_SIZES, [], {"cond": parts(cond), "message": message})
+
+
+def checked_condition(call: ir.Call) -> Any:
+    """The condition of a call of `check_sizes`."""
+
+    def joined(node: Any) -> Any:
+        return sym.Cond(node[0], joined(node[1]), joined(node[2])) if isinstance(node, tuple) else node
+
+    return joined(call.attrs.cond)
 
 
 def shape_of(expr: ir.Expr) -> ir.Call:

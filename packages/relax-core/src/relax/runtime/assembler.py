@@ -11,7 +11,7 @@ from relax.ir.expr import as_seq
 from relax.ir.types import bound_symbols
 from relax.lowering.stage_kinds import is_reshape
 from relax.lowering.tracing import kernel_of, kernel_operands, kernel_scalars, shape_of_type
-from relax.op.core import CALL_TIR, SHAPE_OF, fields_of
+from relax.op.core import CALL_TIR, CHECK_SIZES, SHAPE_OF, checked_condition, fields_of
 from relax.op.definition import Operator
 from relax.op.external import INVOKE_CLOSURE, INVOKE_PURE_CLOSURE
 from relax.runtime import program as vm
@@ -225,6 +225,11 @@ class _Function:
                 raise type(error)(f"{_label(call, var)}: {error}") from error
         if isinstance(call.op, Operator):
             raise CompileError(f"the operator {call.op} was not lowered; the pipeline needs LegalizeOps")
+        if call.op is CHECK_SIZES:
+            if (cond := sym.simplify(checked_condition(call))) is not True:
+                cond = cond if isinstance(cond, sym.Cond) else sym.Cond("<", 0, 0)
+                self.segment().guards.setdefault(cond, te.Guard(cond, call.attrs.message))
+            return ()
         if call.op is SHAPE_OF and isinstance(call.ty, ir.ShapeType) and call.ty.known is not None:
             return vm.Dims(call.ty.known)
         args, target, ty = tuple(map(self.operand, call.args)), self.register(), call.ty or ir.ObjectType()
@@ -246,6 +251,11 @@ class _Function:
             )
         return vm.Reg(target)
 
+    def segment(self) -> OpenSegment:
+        if not self.code or not isinstance(segment := self.code[-1], OpenSegment):
+            self.code.append(segment := OpenSegment())
+        return segment
+
     def kernel(self, call: ir.Call, var: ir.Var) -> _Value:
         func, args = kernel_of(call, self.module.mod.functions), kernel_operands(call)
         types = [ty for ty in fields_of(call.ty_args[0]) if isinstance(ty, ir.TensorType)]
@@ -259,8 +269,7 @@ class _Function:
         if unbound := sym.free_vars(*values.values()) - self.symbols:
             raise IRError(f"no dimension gives {', '.join(sorted(v.name for v in unbound))} a value")
         sources = list(map(self.value, args))
-        if not self.code or not isinstance(segment := self.code[-1], OpenSegment):
-            self.code.append(segment := OpenSegment())
+        segment = self.segment()
         for guard in guards:
             segment.guards.setdefault(
                 guard.cond, te.Guard(guard.cond, f"{_label(call, var)}: {guard.message}")

@@ -66,9 +66,8 @@ class Sizer:
         for guard in segment.guards:
             if not next(numbers):
                 involved = sorted(guard.cond.vars, key=lambda var: var.key)
-                raise ShapeError(
-                    f"{guard.message}, where {', '.join(f'{v} = {symbols[v]}' for v in involved)}"
-                )
+                sizes = ", ".join(f"{var} = {symbols[var]}" for var in involved)
+                raise ShapeError(f"{guard.message}, where {sizes}" if sizes else guard.message)
         outputs = [tuple(next(numbers) for _ in range(ty.ndim)) for ty in segment.outputs]
         slots = [next(numbers) for _ in segment.slots]
         scalars = tuple(numbers)

@@ -156,7 +156,9 @@ class GraphPrinter:
             return f"R.{op.name}({', '.join(self.operator_arguments(op, call))})"
         name = "call_packed" if isinstance(op, ir.ExternFunc) else call.op_name
         if name in _BUILTINS and (arguments := _BUILTINS[name](self, call)) is not None:
-            return f"R.{'call_tir_with_grad' if call.attrs else name}({', '.join(arguments)})"
+            return (
+                f"R.{'call_tir_with_grad' if 'te_grad_name' in call.attrs else name}({', '.join(arguments)})"
+            )
         head, args = quote(op.name) if isinstance(op, ir.Op) else self.expr(op), self.each(call.args)
         if isinstance(op, ir.Var | ir.GlobalVar | ir.Function) and not call.attrs and not call.ty_args:
             return f"{head}({', '.join(args)})"
