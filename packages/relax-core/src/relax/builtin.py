@@ -11,6 +11,11 @@ RELAX_API_VERSION = 1
 
 
 @hookimpl
+def relax_operators() -> dict[str, str]:
+    return {"call_codegen": "relax.lowering.offload:CALL_CODEGEN"}
+
+
+@hookimpl
 def relax_passes() -> dict[str, str]:
     return {
         "DeadCodeElimination": "relax.lowering.cleanup:dead_code_elimination",
@@ -23,6 +28,7 @@ def relax_passes() -> dict[str, str]:
         "Normalize": "relax.lowering.cleanup:normalize",
         "PrintIR": "relax.transform.instruments:PrintIR",
         "ResolveShapes": "relax.lowering.shapes:resolve_shapes",
+        "RunCodegen": "relax.lowering.offload:run_codegen",
         "SplitKernels": "relax.lowering.legalize:split_kernels",
         "StaticPlanBlockMemory": "relax.lowering.memory:static_plan_block_memory",
     }
@@ -36,6 +42,7 @@ def relax_targets() -> dict[str, str]:
 @hookimpl
 def relax_pipeline(pipeline: "PipelineBuilder", target: str) -> None:
     pipeline.add("prepare", "Normalize", "FoldConstant", "DeadCodeElimination")
+    pipeline.add("simplify", "RunCodegen")  # first of its stage, so it follows all that plugins offload
     pipeline.add("fuse", "InlineFunctions", "ResolveShapes", "DeadCodeElimination", "FuseOps")
     # The reference evaluator takes a kernel stage by stage, and so does not share a fault of the inliner.
     splitting = [] if target == "numpy" else ["SplitKernels"]

@@ -275,6 +275,11 @@ def target_names() -> list[str]:
     return list(_plugins().tables["target"])
 
 
+def codegen_names() -> list[str]:
+    """The `Codegen` names that plugins take over."""
+    return list(_plugins().tables["codegen"])
+
+
 def _get(kind: str, name: str) -> Any:
     table = _plugins().tables[kind]
     if name in table:

@@ -27,7 +27,8 @@ _WORTH_COPYING = 4 << 20
 
 @hookimpl
 def relax_passes() -> dict[str, str]:
-    return {name: f"relax_patterns.passes.{reference}" for name, reference in _PASSES.items()}
+    passes = {name: f"relax_patterns.passes.{reference}" for name, reference in _PASSES.items()}
+    return passes | {"FuseOpsByPattern": "relax_patterns.dpl.fusion:FuseOpsByPattern"}
 
 
 @hookimpl

@@ -12,6 +12,7 @@ from relax import dtypes, ir, sym
 from relax.errors import ExecutionError, FailedAssertionError, InputError, PluginError
 from relax.op.core import fields_of
 from relax.plugins import suggestion
+from relax.runtime.offloaded import offloaded
 from relax.runtime.values import Closure, ShapeTuple
 
 if TYPE_CHECKING:
@@ -100,6 +101,9 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "call_packed": _call_packed,
     "call_pure_packed": _call_packed,
     "call_dps_packed": _call_dps_packed,
+    "call_codegen": lambda context, *args: _call_packed(
+        context, offloaded(context.vm, **context.attrs), *args
+    ),
     "make_closure": _make_closure,
     "assert_op": _assert,
     "print": _print,

@@ -1,6 +1,7 @@
 """The dataflow pattern language: describe a subgraph, then match, rewrite or partition it."""
 
 from relax_patterns.dpl.callbacks import DFPatternCallback, rewrite
+from relax_patterns.dpl.fusion import FusionPattern, PatternCheckContext
 from relax_patterns.dpl.kinds import (
     K_BROADCAST,
     K_COMM_REDUCE,
@@ -67,9 +68,11 @@ __all__ = [
     "DominatorPattern",
     "ExprPattern",
     "FunctionPattern",
+    "FusionPattern",
     "IfPattern",
     "LetPattern",
     "Match",
+    "PatternCheckContext",
     "Rule",
     "RuleSet",
     "ShapePattern",

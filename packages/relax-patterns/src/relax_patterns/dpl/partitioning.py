@@ -25,7 +25,7 @@ def partition(
     """
     checked = p.as_pattern(pattern)
 
-    def accept(region: Region, graph: Editor) -> bool:
+    def accept(region: Region) -> bool:
         return check is None or bool(check(region.nested()[0][region.match.root]))
 
     def attrs_of(region: Region) -> dict[str, Any]:
@@ -37,12 +37,12 @@ def partition(
 def lift_matches(
     pattern: p.DFPattern,
     root: ir.Expr,
-    accept: Callable[[Region, Editor], bool],
+    accept: Callable[[Region], bool],
     attrs_of: Callable[[Region], Mapping[str, Any]],
     *,
-    bind_constants: bool = False,
+    bind_constants: bool | None = None,
 ) -> ir.Expr:
-    """Lift the matches that `accept` takes. With `bind_constants`, no constant becomes a parameter."""
+    """Lift the matches that `accept` takes. `bind_constants` keeps all constants inside, or none."""
     editor = Editor(root)
     ranks = {part: rank for rank, part in enumerate(_post_order(pattern, set()))}
     lifted: dict[ir.Expr, tuple[ir.Function, list[ir.Expr]]] = {}
@@ -54,7 +54,7 @@ def lift_matches(
             region = Region.of(match)
             closed = len(editor.private_members(region)) == len(region.members) - 1
             movable = all(map(ir.is_pure, region.members)) and claimed.isdisjoint(region.members)
-            if closed and movable and accept(region, editor):
+            if closed and movable and accept(region):
                 claimed.update(region.members)
                 lifted[node] = _lift(region, ranks, attrs_of(region), bind_constants)
                 break
@@ -86,7 +86,7 @@ def _captured(expr: ir.Expr) -> list[ir.Var]:
 
 
 def _lift(
-    region: Region, ranks: Mapping[p.DFPattern, int], attrs: Mapping[str, Any], bind_constants: bool
+    region: Region, ranks: Mapping[p.DFPattern, int], attrs: Mapping[str, Any], bind_constants: bool | None
 ) -> tuple[ir.Function, list[ir.Expr]]:
     """The function for a region, and the arguments to call it with."""
     match, members = region.match, set(region.members)
@@ -96,7 +96,7 @@ def _lift(
     def stays(operand: ir.Expr) -> bool:
         value = match.value_of(operand)
         if isinstance(value, ir.Constant):
-            return bind_constants or value in kept
+            return value in kept if bind_constants is None else bind_constants
         if isinstance(value, ir.Function):
             return value is operand
         return isinstance(value, _LITERALS) or (isinstance(value, ir.Tuple) and not value.fields)

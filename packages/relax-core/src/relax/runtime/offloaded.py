@@ -1,0 +1,30 @@
+"""The code that plugins make of the functions which they take over."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from relax import ir, plugins
+from relax.runtime.values import Tensor
+
+_compiled: weakref.WeakKeyDictionary[Any, dict[str, Callable[..., Any]]] = weakref.WeakKeyDictionary()
+
+
+def offloaded(vm: object, codegen: str, function: str) -> Callable[..., Any]:
+    """What the plugin `codegen` makes of a saved function. It is made once for each VM, and goes with it."""
+    known = _compiled.setdefault(vm, {})
+    if function not in known:
+        code = plugins.get_codegen(codegen)(ir.rewrite_bindings(ir.load_json(function)))
+        known[function] = lambda *args: code(*map(_read_only, args))
+        known[function].__name__ = f"the codegen '{codegen}'"
+    return known[function]
+
+
+def _read_only(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return tuple(map(_read_only, value)) if type(value) is tuple else value
+    array = value.numpy().view()
+    array.flags.writeable = False
+    return array
