@@ -79,7 +79,7 @@ class _PassKind:
         def make(*args: Any, **kwargs: Any) -> Pass:
             return self._pass_type(getattr(cls(*args, **kwargs), self._method), info)
 
-        return PassFactory(info.name, make, inspect.signature(cls), cls.__doc__)
+        return PassFactory(info.name, make, inspect.signature(cls), cls.__doc__, info)
 
     def _function_factory(self, function: Callable[..., Any], info: PassInfo) -> PassFactory:
         parameters = inspect.signature(function).parameters.values()
@@ -96,7 +96,7 @@ class _PassKind:
             given = signature.bind(*args, **kwargs).arguments
             return self._pass_type(functools.partial(function, **given), info)
 
-        return PassFactory(info.name, make, signature, function.__doc__)
+        return PassFactory(info.name, make, signature, function.__doc__, info)
 
 
 module_pass = _PassKind(ModulePass, "transform_module")

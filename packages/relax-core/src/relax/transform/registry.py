@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from relax import plugins
 from relax.errors import PassError, PluginError
-from relax.transform.info import options_of
+from relax.transform.info import PassInfo, options_of
 
 if TYPE_CHECKING:
     from relax.transform.passes import Pass
@@ -25,12 +25,18 @@ class PassFactory:
         make: Callable[..., Pass],
         signature: inspect.Signature | None = None,
         doc: str | None = None,
+        info: PassInfo | None = None,
     ) -> None:
         self.__name__ = name
         self.__doc__ = doc
         self.__signature__ = signature or inspect.signature(make)
         self.options = options_of(self.__signature__)
-        self._make = make
+        self._make, self._info = make, info
+
+    def describe(self) -> PassInfo | None:
+        """What its passes declare, unless that shows only once it is given arguments."""
+        needs_arguments = any(option.default is inspect.Parameter.empty for option in self.options.values())
+        return self._info or (None if needs_arguments else self().info)
 
     def check_option(self, option: str, value: object) -> None:
         if option not in self.options:

@@ -1,5 +1,5 @@
 """The subcommands, one to a file. A function's name, parameters and docstring make its command."""
 
-from relax.cli.commands import bench, inspect, plugins, run
+from relax.cli.commands import bench, inspect, passes, plugins, run
 
-COMMANDS = (run.run, bench.bench, inspect.inspect, plugins.plugins)
+COMMANDS = (run.run, bench.bench, inspect.inspect, passes.passes, plugins.plugins)
