@@ -11,6 +11,8 @@ RELAX_API_VERSION = 1
 
 _PASSES = {
     "AlterOpLayout": "layout:alter_op_layout",
+    "BindParams": "binding:BindParams",
+    "BindSymbolicVars": "binding:BindSymbolicVars",
     "CanonicalizeBindings": "canonicalize:canonicalize_bindings",
     "CombineParallelMatmul": "parallel_matmul:combine_parallel_matmul",
     "ConvertLayout": "layout:ConvertLayout",
@@ -18,7 +20,9 @@ _PASSES = {
     "EliminateCommonSubexpr": "common_subexpr:eliminate_common_subexpr",
     "FoldScaleAxis": "scale_axis:fold_scale_axis",
     "FuseAttention": "simplify:fuse_attention",
+    "QuantizeWeights": "quantize:QuantizeWeights",
     "SimplifyExpr": "simplify:simplify_expr",
+    "ToMixedPrecision": "precision:ToMixedPrecision",
 }
 
 _WORTH_COPYING = 4 << 20

@@ -3,10 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from relax.frontend.params import detach_params
+
 if TYPE_CHECKING:
     from relax.frontend import onnx
 
-__all__ = ["onnx"]
+__all__ = ["detach_params", "onnx"]
 
 
 def __getattr__(name: str) -> Any:

@@ -30,10 +30,11 @@ def _key(value: Any) -> Hashable:
 class Attrs(Mapping[str, Any]):
     """An immutable mapping whose entries can also be read as attributes. Lists are held as tuples."""
 
-    __slots__ = ("_entries",)
+    __slots__ = ("_entries", "_key")
 
     def __init__(self, entries: Mapping[str, Any] | None = None) -> None:
         self._entries = {name: _frozen(value) for name, value in (entries or {}).items()}
+        self._key: Hashable = None
 
     def __getitem__(self, name: str) -> Any:
         return self._entries[name]
@@ -50,7 +51,9 @@ class Attrs(Mapping[str, Any]):
         return len(self._entries)
 
     def _identity(self) -> Hashable:
-        return frozenset((name, _key(value)) for name, value in self._entries.items())
+        if self._key is None:
+            self._key = frozenset((name, _key(value)) for name, value in self._entries.items())
+        return self._key
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mapping) and self._identity() == as_attrs(other)._identity()

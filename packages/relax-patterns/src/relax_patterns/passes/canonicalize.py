@@ -3,8 +3,8 @@
 from collections import Counter
 
 from relax import ir
-from relax.ir.emitter import normal_function
 from relax.transform import PassContext, function_pass
+from relax_patterns.passes.scopes import map_scopes
 
 
 def _plainer(emitter: ir.Emitter, binding: ir.Binding) -> ir.Expr | None:
@@ -68,37 +68,15 @@ def _with_exact_outputs(block: ir.BindingBlock, uses: Counter[ir.Var]) -> ir.Bin
     return ir.DataflowBlock(bindings)
 
 
-def _settled(expr: ir.Expr) -> ir.Expr:
-    """`expr` with exact outputs in all its dataflow blocks."""
-    if isinstance(expr, ir.If):
-        return ir.If(expr.cond, _settled(expr.true_branch), _settled(expr.false_branch))
-    if isinstance(expr, ir.Function):
-        body = _settled(expr.body)
-        assert isinstance(body, ir.SeqExpr)
-        return normal_function(expr.params, body, expr.ret_ty, expr.is_pure, expr.attrs)
-    if not isinstance(expr, ir.SeqExpr):
-        return expr
-    uses = ir.use_counts(expr)
-    blocks = [
-        _with_exact_outputs(block, uses)
-        if isinstance(block, ir.DataflowBlock)
-        else ir.BindingBlock(
-            [
-                ir.VarBinding(b.var, _settled(b.value)) if isinstance(b, ir.VarBinding) else b
-                for b in block.bindings
-            ]
-        )
-        for block in expr.blocks
-    ]
-    seq = ir.SeqExpr([block for block in blocks if block.bindings], expr.body)
-    seq._ty = expr.ty
-    return seq
+def _exact_blocks(seq: ir.SeqExpr) -> list[ir.BindingBlock]:
+    uses = ir.use_counts(seq)
+    return [_with_exact_outputs(b, uses) if isinstance(b, ir.DataflowBlock) else b for b in seq.blocks]
 
 
 @function_pass(opt_level=1, name="CanonicalizeBindings")
-def canonicalize_bindings(func: ir.Function, mod: ir.IRModule, ctx: PassContext) -> ir.Expr:
+def canonicalize_bindings(func: ir.Function, mod: ir.IRModule, ctx: PassContext) -> ir.Function:
     """Remove second names for values, tuples that are only taken apart, and casts that check nothing.
 
     A dataflow block's outputs become exactly the values that are used after it.
     """
-    return _settled(ir.rewrite_bindings(func, _plainer, ir.Emitter(mod)))
+    return map_scopes(ir.rewrite_bindings(func, _plainer, ir.Emitter(mod)), _exact_blocks)

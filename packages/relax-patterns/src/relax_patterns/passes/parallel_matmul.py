@@ -1,133 +1,208 @@
 """`CombineParallelMatmul`: the products of one input with several weights, as one product."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
 
-from relax import dtypes, ir, op
+from relax import ir, op
 from relax.transform import PassContext, function_pass
 from relax_patterns.dpl.rules import scopes
 from relax_patterns.passes.common_subexpr import array_key
 from relax_patterns.passes.constants import Array, array_of
-from relax_patterns.passes.operators import Lookup, is_concrete, is_elementwise
+from relax_patterns.passes.operators import is_concrete, is_elementwise, shape_of
+from relax_patterns.passes.scopes import map_scopes
+from relax_patterns.passes.sweep import calls_in
+
+_PRODUCTS = {"matmul": (2, -1), "nn.quantized_matmul": (2, -1), "nn.matmul_nbits": (3, 0)}
+"""The rank of each product's weight, and the axis along which its operands list the result's columns."""
 
 _LONGEST_EPILOGUE = 12
 
 
-@dataclass(eq=False)
-class _Branch:
-    product: ir.Var
-    weight: Array
-    result: ir.Var
-    """The product, or its sum with `bias`."""
-    bias: Array | None = None
+class _Block:
+    """The products of one block, and what they are replaced with."""
 
-
-_Users = dict[ir.Var, list[ir.Binding | None]]
-"""The bindings that use each variable, with None for the result of a function or a branch."""
-
-
-def _with_bias(branch: _Branch, users: _Users, look: Lookup) -> _Branch:
-    [user, *others] = users.get(branch.product) or [None]
-    if user is None or others or not isinstance(user.value, ir.Call) or user.value.op_name != "add":
-        return branch
-    [other] = [arg for arg in user.value.args if arg is not branch.product]
-    bias, width = array_of(look, other), branch.weight.shape[1]
-    if bias is None or user.var.ty != branch.product.ty or bias.shape[-1:] != (width,) or bias.size != width:
-        return branch
-    return _Branch(branch.product, branch.weight, user.var, bias.reshape(width))
-
-
-def _independent(branches: list[_Branch], users: _Users) -> list[_Branch]:
-    """The branches that meet no other in an elementwise expression, as the two of a gated unit do.
-
-    Apart, the epilogue of the later product does that arithmetic; combined, it would take another kernel.
-    """
-    reached: dict[ir.Var, set[_Branch]] = defaultdict(set)
-    for branch in branches:
-        pending = [branch.result]
-        for var in pending:
-            for user in users.get(var, ()):
-                value = user and user.value
-                if user is None or not isinstance(value, ir.Call) or len(pending) > _LONGEST_EPILOGUE:
-                    continue
-                if branch not in reached[user.var] and (value.op_name == "reshape" or is_elementwise(value)):
-                    reached[user.var].add(branch)
-                    pending.append(user.var)
-    meeting = {branch for found in reached.values() if len(found) > 1 for branch in found}
-    return [branch for branch in branches if branch not in meeting]
-
-
-def _groups(func: ir.Function) -> list[list[_Branch]]:
-    """The matmuls of each block that have the same input and attributes, and a constant matrix."""
-    values: dict[ir.Expr, ir.Expr] = {}
-    found: dict[Hashable, list[_Branch]] = defaultdict(list)
-
-    def look(expr: ir.Expr) -> ir.Expr:
-        return values.get(expr, expr)
-
-    for block in (block for seq in scopes(func) for block in seq.blocks):
+    def __init__(
+        self, block: ir.BindingBlock, uses: dict[ir.Var, int], joined: dict[Hashable, ir.Constant]
+    ) -> None:
+        self._values: dict[ir.Expr, ir.Expr] = {
+            b.var: b.value for b in block.bindings if isinstance(b, ir.VarBinding)
+        }
+        self._uses, self._joined = uses, joined
+        self._users: dict[ir.Expr, list[ir.Var]] = defaultdict(list)
         for binding in block.bindings:
-            call = binding.value
-            if isinstance(binding, ir.MatchCast):
+            for var in ir.used_vars(binding.value):
+                self._users[var].append(binding.var)
+
+    def _look(self, expr: ir.Expr) -> ir.Expr:
+        while expr in self._values:
+            expr = self._values[expr]
+        return expr
+
+    def _call(self, expr: ir.Expr) -> ir.Call:
+        call = self._look(expr)
+        assert isinstance(call, ir.Call)
+        return call
+
+    def slices(self) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+        """Each variable that becomes a slice of a joined product, with that slice."""
+        for group in map(self._independent, self._groups()):
+            widths = [int(product.shape[-1]) for product in group]
+            whole = self._joined_product(group, widths) if len(group) > 1 else None
+            if whole is None:
                 continue
-            values[binding.var] = look(call)
-            if isinstance(call, ir.Call) and call.op_name == "matmul" and is_concrete(call):
-                weight = array_of(look, call.args[1])
-                if weight is not None and weight.ndim == 2:
-                    key = block, call.args[0], call.attrs, weight.dtype, weight.shape[0]
-                    found[key].append(_Branch(binding.var, weight, binding.var))
-    groups = [group for group in found.values() if len(group) > 1]
-    users: _Users = defaultdict(list)
-    for seq in scopes(func) if groups else ():
-        for user, value in (*((binding, binding.value) for binding in seq.bindings), (None, seq.body)):
-            for var in ir.used_vars(value):
-                users[var].append(user)
-    groups = [_independent([_with_bias(branch, users, look) for branch in group], users) for group in groups]
-    return [group for group in groups if len(group) > 1]
+            while (extended := self._joined_epilogue(whole, group, widths)) is not None:
+                whole, group = extended
+            for result, width, end in zip(group, widths, accumulate(widths)):
+                yield result, op.strided_slice(whole, [len(whole.shape) - 1], [end - width], [end])
 
+    def _groups(self) -> list[list[ir.Expr]]:
+        """The products with the same input and attributes, and a constant weight."""
+        found: dict[Hashable, list[ir.Expr]] = defaultdict(list)
+        for var, call in self._values.items():
+            if isinstance(call, ir.Call) and call.op_name in _PRODUCTS and is_concrete(call):
+                weight = array_of(self._look, call.args[1])
+                if weight is not None and weight.ndim == _PRODUCTS[call.op_name][0]:
+                    kinds = tuple(getattr(arg.ty, "dtype", None) for arg in call.args)
+                    found[call.op, call.args[0], call.attrs, kinds].append(var)
+        return [group for group in found.values() if len(group) > 1]
 
-def _joined_bias(group: Sequence[_Branch], dtype: str) -> ir.Constant:
-    # Adding -0.0 changes nothing, not even the sign of a zero.
-    parts = [
-        np.full(b.weight.shape[1], -0.0, dtypes.to_numpy(dtype)) if b.bias is None else b.bias for b in group
-    ]
-    return ir.Constant(np.concatenate(parts))
+    def _independent(self, group: list[ir.Expr]) -> list[ir.Expr]:
+        """The products that meet no other in an elementwise expression, as the two of a gated unit do.
+
+        Apart, the epilogue of the later one does that arithmetic; joined, it would take another kernel.
+        """
+        reached: dict[ir.Expr, set[ir.Expr]] = defaultdict(set)
+        for product in group:
+            pending = [product]
+            for var in pending:
+                for user in self._users[var] if len(pending) <= _LONGEST_EPILOGUE else ():
+                    value = self._look(user)
+                    flows = is_elementwise(value) or (
+                        isinstance(value, ir.Call) and value.op_name == "reshape"
+                    )
+                    if flows and product not in reached[user]:
+                        reached[user].add(product)
+                        pending.append(user)
+        meeting = {product for found in reached.values() if len(found) > 1 for product in found}
+        return [product for product in group if product not in meeting]
+
+    def _concatenated(self, arrays: Sequence[Array], axis: int) -> ir.Constant | None:
+        if len({(array.dtype, *np.delete(array.shape, axis)) for array in arrays}) > 1:
+            return None
+        # Layers that share their weights share the joined ones too.
+        key = axis, *map(array_key, arrays)
+        if key not in self._joined:
+            self._joined[key] = ir.Constant(np.concatenate(arrays, axis))
+        return self._joined[key]
+
+    def _joined_product(self, group: list[ir.Expr], widths: list[int]) -> ir.Expr | None:
+        calls = list(map(self._call, group))
+        axis, args = _PRODUCTS[str(calls[0].op_name)][1], [calls[0].args[0]]
+        for position, operands in list(enumerate(zip(*(call.args for call in calls))))[1:]:
+            arrays = [array for operand in operands if (array := array_of(self._look, operand)) is not None]
+            if operands[0].ty == ir.TupleType([]):
+                joined: ir.Expr | None = operands[0]
+            elif position == 1 or axis == 0:
+                joined = self._concatenated(arrays, axis) if len(arrays) == len(group) else None
+            elif position == 2:  # the zero point of the input
+                joined = operands[0] if len(set(operands)) == 1 else None
+            else:
+                joined = self._by_column(operands, widths)
+            if joined is None:
+                return None
+            args.append(joined)
+        return calls[0].replace(args=args)
+
+    def _by_column(self, operands: Sequence[ir.Expr], widths: list[int], depth: int = 3) -> ir.Expr | None:
+        """One operand that is each of these over its own columns."""
+        if len(set(operands)) == 1 and shape_of(operands[0])[-1:] in ((), (1,)):
+            return operands[0]
+        arrays = [array for operand in operands if (array := array_of(self._look, operand)) is not None]
+        if len(arrays) == len(operands):
+            if any(
+                array.size != (array.shape or (1,))[-1] or array.size not in (1, w)
+                for array, w in zip(arrays, widths)
+            ):
+                return None
+            return self._concatenated([np.broadcast_to(a.ravel(), (w,)) for a, w in zip(arrays, widths)], 0)
+        if not depth or not all(is_elementwise(self._look(operand)) for operand in operands):
+            return None
+        calls = list(map(self._call, operands))
+        if len({(call.op, call.attrs, len(call.args)) for call in calls}) > 1:
+            return None
+        args = [self._by_column(each, widths, depth - 1) for each in zip(*(call.args for call in calls))]
+        return None if None in args else calls[0].replace(args=[arg for arg in args if arg is not None])
+
+    def _next(self, var: ir.Expr) -> ir.Var | None:
+        """The one user of `var`, if it is elementwise and has the same shape."""
+        users = self._users[var]
+        if not isinstance(var, ir.Var) or self._uses[var] != 1 or len(users) != 1:
+            return None
+        return (
+            users[0]
+            if is_elementwise(self._values.get(users[0], var)) and users[0].shape == var.shape
+            else None
+        )
+
+    def _joined_epilogue(
+        self, whole: ir.Expr, group: list[ir.Expr], widths: list[int]
+    ) -> tuple[ir.Expr, list[ir.Expr]] | None:
+        """One more step that the products have in common, and its results. Some may lack a bias."""
+        users = list(map(self._next, group))
+        biased = [user is not None and self._call(user).op_name == "add" for user in users]
+        if any(biased):
+            # Adding -0.0 changes nothing, not even the sign of a zero.
+            terms = [
+                next(arg for arg in self._call(user).args if arg is not var)
+                if user and has
+                else ir.const(-0.0, var.dtype)
+                for var, user, has in zip(group, users, biased)
+            ]
+            bias = self._by_column(terms, widths)
+            sums = [user if user and has else var for var, user, has in zip(group, users, biased)]
+            return None if bias is None else (whole + bias, sums)
+        results: list[ir.Expr] = [user for user in users if user is not None]
+        calls = list(map(self._call, results))
+        forms = {
+            (call.op, call.attrs, tuple(arg is var for arg in call.args)) for call, var in zip(calls, group)
+        }
+        if len(results) < len(group) or len(forms) > 1:
+            return None
+        args = [
+            whole if each[0] is group[0] else self._by_column(each, widths)
+            for each in zip(*(call.args for call in calls))
+        ]
+        return (
+            None
+            if None in args
+            else (calls[0].replace(args=[arg for arg in args if arg is not None]), results)
+        )
 
 
 @function_pass(opt_level=2, name="CombineParallelMatmul")
 def combine_parallel_matmul(func: ir.Function, mod: ir.IRModule, ctx: PassContext) -> ir.Function:
     """Replace the matmuls of one input by constant weights, and their biases, by one matmul and slices."""
-    groups = {group[0].product: group for group in _groups(func)}
-    if not groups:
+    inputs = [call.args[0] for call in calls_in(func) if call.op_name in _PRODUCTS]
+    if len(set(inputs)) == len(inputs):
         return func
-    weights: dict[Hashable, ir.Constant] = {}
-    slices: dict[ir.Var, ir.Expr] = {}
-    biased = {b.result: b.product for group in groups.values() for b in group if b.bias is not None}
-    emitted: dict[ir.Var, ir.Expr] = {}
+    joined: dict[Hashable, ir.Constant] = {}
+    slices: dict[ir.Expr, ir.Expr] = {}
+    for seq in scopes(func):
+        uses = ir.use_counts(seq)
+        for block in seq.blocks:
+            slices.update(_Block(block, uses, joined).slices())
+    if not slices:
+        return func
 
-    def visit(emitter: ir.Emitter, binding: ir.Binding) -> ir.Expr | None:
-        var, call = binding.var, binding.value
-        if (group := groups.get(var)) and isinstance(call, ir.Call):
-            # Layers that share their weights share the joined ones too.
-            key = tuple(array_key(branch.weight) for branch in group)
-            if key not in weights:
-                weights[key] = ir.Constant(np.concatenate([branch.weight for branch in group], axis=1))
-            whole: ir.Expr = call.replace(args=[call.args[0], weights[key]])
-            if any(branch.bias is not None for branch in group):
-                whole = whole + _joined_bias(group, call.dtype)
-            whole = emitter.emit(whole)
-            ends = accumulate(branch.weight.shape[1] for branch in group)
-            for branch, end in zip(group, ends):
-                start = end - branch.weight.shape[1]
-                slices[branch.product] = op.strided_slice(whole, [len(call.shape) - 1], [start], [end])
-        if var in slices:
-            emitted[var] = emitter.bind(
-                slices[var], var.name_hint, output=not isinstance(var, ir.DataflowVar)
+    def edit(seq: ir.SeqExpr) -> list[ir.BindingBlock]:
+        return [
+            type(block)(
+                [ir.VarBinding(b.var, slices[b.var]) if b.var in slices else b for b in block.bindings]
             )
-        return emitted.get(biased.get(var, var))
+            for block in seq.blocks
+        ]
 
-    return ir.remove_unused(ir.rewrite_bindings(func, visit, ir.Emitter(mod)))
+    return ir.remove_unused(ir.rewrite_bindings(map_scopes(func, edit), None, ir.Emitter(mod)))

@@ -155,7 +155,8 @@ def fold_scale_axis(
 
     Weights of more than `max_bytes` are not copied, and the scale stays an operator.
     """
-    if not calls_any(func, *_PRODUCTS, *decompose.COMPOSITES):
+    scalings = ("multiply", "divide", *decompose.COMPOSITES)
+    if not calls_any(func, *_PRODUCTS, *decompose.COMPOSITES) or not calls_any(func, *scalings):
         return func
     folding = _Folding(max_bytes)
     rules = [

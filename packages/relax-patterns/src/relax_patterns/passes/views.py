@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from relax import ir, op, sym
 from relax.op.definition import normalize_axes, normalize_axis
 from relax.sym import Dim
-from relax_patterns.passes.operators import VIEWS, Lookup, is_tensor
+from relax_patterns.passes.operators import VIEWS, Lookup, is_tensor, shape_of
+
+Step: TypeAlias = tuple[str, tuple[Any, ...]]
+"""One of `VIEWS`, with its shape, its order of axes, or the axis and the count of a repeat."""
 
 _LONGEST_CHAIN = 8
+
+
+def reshaped(expr: ir.Expr, shape: Sequence[Dim]) -> ir.Expr:
+    return expr if is_tensor(expr) and expr.shape == tuple(shape) else op.reshape(expr, shape)
+
+
+def permuted(expr: ir.Expr, order: Sequence[int]) -> ir.Expr:
+    return expr if list(order) == sorted(order) else op.permute_dims(expr, order)
+
+
+def stretched(expr: ir.Expr, shape: Sequence[Dim]) -> ir.Expr:
+    return expr if is_tensor(expr) and expr.shape == tuple(shape) else op.broadcast_to(expr, shape)
+
+
+def with_rank(expr: ir.Expr, rank: int) -> ir.Expr:
+    """`expr` with the leading dimensions of size 1 that broadcasting to `rank` would give it."""
+    return reshaped(expr, (1,) * (rank - len(shape_of(expr))) + shape_of(expr))
 
 
 class Run(NamedTuple):
@@ -40,56 +61,22 @@ def _joined(runs: Iterable[Run]) -> tuple[Run, ...]:
     return tuple(result)
 
 
-def reshaped(expr: ir.Expr, shape: Sequence[Dim]) -> ir.Expr:
-    return expr if is_tensor(expr) and expr.shape == tuple(shape) else op.reshape(expr, shape)
-
-
-def permuted(expr: ir.Expr, order: Sequence[int]) -> ir.Expr:
-    return expr if list(order) == sorted(order) else op.permute_dims(expr, order)
-
-
-def stretched(expr: ir.Expr, shape: Sequence[Dim]) -> ir.Expr:
-    return expr if is_tensor(expr) and expr.shape == tuple(shape) else op.broadcast_to(expr, shape)
-
-
-def with_rank(expr: ir.Expr, rank: int) -> ir.Expr:
-    """`expr` with the leading dimensions of size 1 that broadcasting to `rank` would give it."""
-    shape = expr.shape if is_tensor(expr) else ()
-    return reshaped(expr, (1,) * (rank - len(shape)) + shape)
-
-
 @dataclass(frozen=True)
 class View:
-    """The elements of `source`, rearranged. Each axis is a nest of runs, outermost first."""
+    """A tensor of the shape `source`, rearranged. Each axis is a nest of runs, outermost first."""
 
-    source: ir.Expr
+    source: tuple[Dim, ...]
     axes: tuple[tuple[Run, ...], ...]
 
     @staticmethod
-    def whole(source: ir.Expr) -> View:
-        shape = source.shape
-        runs = [Run(size, sym.product(shape[axis + 1 :])) for axis, size in enumerate(shape)]
-        return View(source, tuple(_joined([run]) for run in runs))
+    def whole(shape: tuple[Dim, ...]) -> View:
+        return View.strided(
+            shape, [Run(size, sym.product(shape[axis + 1 :])) for axis, size in enumerate(shape)]
+        )
 
     @staticmethod
-    def of(look: Lookup, expr: ir.Expr) -> tuple[View, int]:
-        """`expr` as a view of the furthest tensor that it is one of, and the number of calls in between."""
-        chain: list[ir.Call] = []
-        while len(chain) < _LONGEST_CHAIN:
-            call = look(chain[-1].args[0] if chain else expr)
-            if not isinstance(call, ir.Call) or call.op_name not in VIEWS or not is_tensor(call.args[0]):
-                break
-            if 0 in call.shape or 0 in call.args[0].shape:
-                break
-            chain.append(call)
-        while chain:
-            view: View | None = View.whole(chain[-1].args[0])
-            for call in reversed(chain):
-                view = view and view._after(call)
-            if view is not None:
-                return view, len(chain)
-            chain.pop()
-        return View.whole(expr), 0
+    def strided(source: tuple[Dim, ...], runs: Iterable[Run]) -> View:
+        return View(source, tuple(_joined([run]) for run in runs))
 
     @property
     def shape(self) -> tuple[Dim, ...]:
@@ -102,29 +89,23 @@ class View:
     def with_axis(self, axis: int, runs: Iterable[Run]) -> View:
         return View(self.source, (*self.axes[:axis], _joined(runs), *self.axes[axis + 1 :]))
 
-    def _after(self, call: ir.Call) -> View | None:
-        rank = len(self.axes)
-        if call.op_name == "reshape":
-            return self.reshape(call.shape)
-        if call.op_name == "permute_dims":
-            axes = call.attrs.get("axes")
-            order = reversed(range(rank)) if axes is None else normalize_axes(axes, rank)
-            return View(self.source, tuple(self.axes[axis] for axis in order))
-        if call.op_name == "repeat":
-            if call.attrs.get("axis") is None or not isinstance(call.attrs.repeats, int):
-                return None
-            axis = normalize_axis(call.attrs.axis, rank)
-            return self.with_axis(axis, [*self.axes[axis], Run(call.attrs.repeats, 0)])
-        view = View(self.source, ((),) * (len(call.shape) - rank) + self.axes)
-        for axis, (size, full) in enumerate(zip(view.shape, call.shape)):
+    def then(self, name: str, argument: tuple[Any, ...]) -> View | None:
+        """The view after one more step, or None if no view is that."""
+        if name == "reshape":
+            return self._reshape(argument)
+        if name == "permute_dims":
+            return View(self.source, tuple(self.axes[axis] for axis in argument))
+        if name == "repeat":
+            return self.with_axis(argument[0], [*self.axes[argument[0]], Run(argument[1], 0)])
+        view = View(self.source, ((),) * (len(argument) - len(self.axes)) + self.axes)
+        for axis, (size, full) in enumerate(zip(view.shape, argument)):
             if not sym.same(size, full):
                 if view.axes[axis]:
                     return None
                 view = view.with_axis(axis, [Run(full, 0)])
         return view
 
-    def reshape(self, shape: Sequence[Dim]) -> View | None:
-        """The view in another shape, or None if that would cut a run unevenly."""
+    def _reshape(self, shape: Sequence[Dim]) -> View | None:
         pending, axes = list(reversed(self.runs)), []
         for missing in shape:
             axis = []
@@ -144,56 +125,117 @@ class View:
             axes.append(tuple(axis))
         return None if pending else View(self.source, tuple(axes))
 
-    def build(self) -> ir.Expr:
-        """The view as at most a reshape, a transpose, a broadcast and a reshape."""
-        runs = self.runs
-        simple = all(len(axis) <= 1 for axis in self.axes)
-        if any(run.repeats for run in runs):
-            if all(len(axis) == 1 or not any(run.repeats for run in axis) for axis in self.axes):
-                once = tuple(() if axis and axis[0].repeats else axis for axis in self.axes)
-                return stretched(View(self.source, once).build(), self.shape)
-        elif len(runs) <= 1:
-            return reshaped(self.source, self.shape)
-        elif simple:
-            return self._transposed()
-        elif (order := self._source_order(runs)) is not None:
-            return reshaped(permuted(self.source, order), self.shape)
-        return reshaped(View(self.source, tuple((run,) for run in runs)).build(), self.shape)
-
-    def _transposed(self) -> ir.Expr:
-        """A reshape and a transpose, for a view with at most one run in each axis."""
-        by_stride = {runs[0].stride: axis for axis, runs in enumerate(self.axes) if runs}
-        stored: list[int] = []
+    def stored_order(self) -> list[int] | None:
+        """The axes, of one run each, by falling stride. None if they do not tile the source."""
+        moving = [(axis, runs[0]) for axis, runs in enumerate(self.axes) if runs and not runs[0].repeats]
+        by_stride = {run.stride: axis for axis, run in moving}
+        order: list[int] = []
         stride: Dim = 1
         while stride in by_stride:
-            stored.insert(0, by_stride.pop(stride))
-            stride = self.axes[stored[0]][0].span
-        units = [axis for axis, runs in enumerate(self.axes) if not runs]
-        places = [axis for axis, size in enumerate(self.source.shape) if sym.same(size, 1)]
-        for unit, place in zip(units, places if len(places) == len(units) else units):
-            stored.insert(place, unit)
-        shape = self.shape
-        source = reshaped(self.source, [shape[axis] for axis in stored])
-        return permuted(source, [stored.index(axis) for axis in range(len(stored))])
+            order.insert(0, by_stride.pop(stride))
+            stride = self.axes[order[0]][0].span
+        return order if len(order) == len(moving) and sym.same(stride, sym.product(self.source)) else None
 
-    def _source_order(self, runs: Sequence[Run]) -> list[int] | None:
-        """The order in which `runs` walk the source's own dimensions, if they split none of them."""
-        whole = View.whole(self.source).axes
-        by_span = {axis[0].span: index for index, axis in enumerate(whole) if axis}
-        order = [index for index, axis in enumerate(whole) if not axis]
-        for run in runs:
-            span = run.span
-            while not sym.same(span, run.stride):
-                if span not in by_span:
-                    return None
-                order.append(by_span.pop(span))
-                span = whole[order[-1]][0].stride
-        return order
+    def of(self, source: ir.Expr) -> ir.Expr:
+        """The view of `source`, in the fewest operators."""
+        for name, argument in spelling(self):
+            source = getattr(op, name)(source, argument)
+        return source
 
-    def cost(self, built: ir.Expr) -> int:
-        """The number of calls in what `build` returned."""
-        count = 0
-        while built is not self.source:
-            assert isinstance(built, ir.Call)
-            built, count = built.args[0], count + 1
-        return count
+
+@functools.lru_cache(maxsize=1024)
+def spelling(view: View) -> tuple[Step, ...]:
+    """At most a reshape, a transpose, a broadcast and a reshape that make up `view`."""
+    runs, shape = view.runs, view.shape
+
+    def towards(name: str, current: tuple[Dim, ...]) -> tuple[Step, ...]:
+        return () if current == shape else ((name, shape),)
+
+    if any(run.repeats for run in runs):
+        if all(len(axis) == 1 or not any(run.repeats for run in axis) for axis in view.axes):
+            once = View(view.source, tuple(() if axis and axis[0].repeats else axis for axis in view.axes))
+            return spelling(once) + towards("broadcast_to", once.shape)
+    elif len(runs) <= 1:
+        return towards("reshape", view.source)
+    elif all(len(axis) <= 1 for axis in view.axes):
+        return _transposition(view)
+    elif (order := _source_order(view)) is not None:
+        return (("permute_dims", order), *towards("reshape", tuple(view.source[axis] for axis in order)))
+    flat = View.strided(view.source, runs)
+    return spelling(flat) + towards("reshape", flat.shape)
+
+
+def _transposition(view: View) -> tuple[Step, ...]:
+    stored = view.stored_order()
+    assert stored is not None
+    units = [axis for axis, runs in enumerate(view.axes) if not runs]
+    places = [axis for axis, size in enumerate(view.source) if sym.same(size, 1)]
+    for unit, place in zip(units, places if len(places) == len(units) else units):
+        stored.insert(place, unit)
+    shape = tuple(view.shape[axis] for axis in stored)
+    transpose = "permute_dims", tuple(stored.index(axis) for axis in range(len(stored)))
+    return (transpose,) if shape == view.source else (("reshape", shape), transpose)
+
+
+def _source_order(view: View) -> tuple[int, ...] | None:
+    """The order in which a view walks the source's own dimensions, if it splits none of them."""
+    whole = View.whole(view.source).axes
+    by_span = {axis[0].span: index for index, axis in enumerate(whole) if axis}
+    order = [index for index, axis in enumerate(whole) if not axis]
+    for run in view.runs:
+        span = run.span
+        while not sym.same(span, run.stride):
+            if span not in by_span:
+                return None
+            order.append(by_span.pop(span))
+            span = whole[order[-1]][0].stride
+    return tuple(order)
+
+
+@functools.lru_cache(maxsize=1024)
+def _composed(source: tuple[Dim, ...], steps: tuple[Step, ...]) -> View | None:
+    if not steps:
+        return View.whole(source)
+    before = _composed(source, steps[:-1])
+    return before and before.then(*steps[-1])
+
+
+def _step(call: ir.Call) -> Step | None:
+    name, shape = call.op_name, call.shape
+    if 0 in shape or not is_tensor(call.args[0]) or 0 in call.args[0].shape:
+        return None
+    if name == "permute_dims":
+        axes = call.attrs.get("axes")
+        return name, tuple(reversed(range(len(shape)))) if axes is None else normalize_axes(axes, len(shape))
+    if name == "repeat":
+        axis, count = call.attrs.get("axis"), call.attrs.repeats
+        return (
+            None
+            if axis is None or isinstance(count, tuple)
+            else (name, (normalize_axis(axis, len(shape)), count))
+        )
+    return str(name), shape
+
+
+class Chain(NamedTuple):
+    """A value as the `view` of `source` that `steps` have made."""
+
+    source: ir.Expr
+    view: View
+    steps: tuple[Step, ...]
+
+
+def chain_to(look: Lookup, expr: ir.Expr) -> Chain:
+    """`expr` as a view of the furthest tensor that it is one of."""
+    sources = [expr]
+    steps: tuple[Step, ...] = ()
+    while len(steps) < _LONGEST_CHAIN:
+        call = look(sources[-1])
+        if not isinstance(call, ir.Call) or call.op_name not in VIEWS or (step := _step(call)) is None:
+            break
+        steps = (step, *steps)
+        sources.append(call.args[0])
+    while (view := _composed(sources[-1].shape, steps)) is None:
+        steps = steps[1:]
+        sources.pop()
+    return Chain(sources[-1], view, steps)

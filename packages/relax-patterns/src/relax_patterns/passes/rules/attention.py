@@ -18,7 +18,7 @@ from relax_patterns.dpl import Match, is_op, rule, wildcard
 from relax_patterns.passes.constants import array_of, scalar_value, uniform_value
 from relax_patterns.passes.operators import Lookup, is_tensor, shape_of
 from relax_patterns.passes.sweep import producer, sweep_of
-from relax_patterns.passes.views import View, permuted, reshaped, stretched, with_rank
+from relax_patterns.passes.views import chain_to, permuted, reshaped, stretched, with_rank
 
 _MOST_STEPS = 12
 _HEADS_SECOND = (0, 2, 1, 3)
@@ -95,7 +95,7 @@ def _batch_and_heads(
     count = sym.product(shapes[0][:-2])
     for operand in operands:
         if len(operand.shape) == 3 and sym.same(operand.shape[0], count):
-            outer, rows, _ = View.of(look, operand)[0].axes
+            outer, rows, _ = chain_to(look, operand).view.axes
             if len(outer) > 1:
                 return outer[0].size, sym.product(run.size for run in outer[1:])
             if outer and rows and sym.exact_quotient(rows[-1].stride, outer[0].span) is not None:
@@ -190,13 +190,16 @@ def _attention(
         return None
 
     def arranged(tensor: ir.Expr, user: ir.Call, *, whole: bool = False) -> ir.Expr:
-        """An operand of `user` as (b, h, _, _). Unless it must be `whole`, it may still need broadcasting."""
+        """An operand of `user` as (b, h, _, _). Its heads may still broadcast, unless it must be `whole`."""
         own = (user if regrouped else root).shape[:-2]
         if not whole and (own == lead or set(shape_of(tensor)[:-2]) <= {1}):
             return (
                 tensor if len(shape_of(tensor)) == 4 else reshaped(tensor, ((1,) * 4 + shape_of(tensor))[-4:])
             )
         matrix = with_rank(tensor, 2).shape[-2:]
+        if own == lead:
+            tensor = with_rank(tensor, 4)
+            return stretched(tensor, (tensor.shape[0], lead[1], *matrix))
         return reshaped(stretched(tensor, (*own, *matrix)), (*lead, *matrix))
 
     scores = _Scores(look, arranged(query, product, whole=True))
@@ -225,7 +228,7 @@ def _attention(
     for call in calls:
         sweep_of(match).waive_guards(call)
     result = op.nn.attention(
-        permuted(stretched(scores.query, (*lead, root.shape[-2], query.shape[-1])), _HEADS_SECOND),
+        stretched(permuted(scores.query, _HEADS_SECOND), (lead[0], root.shape[-2], lead[1], query.shape[-1])),
         permuted(arranged(key, product, whole=True), (0, 3, 1, 2)),
         permuted(op.astype(arranged(value, root, whole=True), query.dtype), _HEADS_SECOND),
         scores.bias,

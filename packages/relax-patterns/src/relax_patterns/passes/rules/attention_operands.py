@@ -11,7 +11,7 @@ from relax_patterns.passes.formulas import Formulas, constant_value
 from relax_patterns.passes.operators import VIEWS, Lookup, shape_of
 from relax_patterns.passes.rules.algebra import unstretched
 from relax_patterns.passes.sweep import call_of, producer, sweep_of
-from relax_patterns.passes.views import View, reshaped
+from relax_patterns.passes.views import chain_to, reshaped
 
 attention = call_of("nn.attention")
 
@@ -63,12 +63,12 @@ def absorb_scales(match: Match) -> ir.Expr | None:
 @rule(attention)
 def share_heads(match: Match) -> ir.Expr | None:
     """The operator lets a group of queries share a head, so keys and values need not be repeated."""
-    views = [View.of(match.value_of, arg)[0] for arg in match.root.args[1:3]]
-    innermost = {view.axes[2][-1] if view.axes[2] else None for view in views}
+    chains = [chain_to(match.value_of, arg) for arg in match.root.args[1:3]]
+    innermost = {view.axes[2][-1] if view.axes[2] else None for _, view, _ in chains}
     run = innermost.pop()
     if innermost or run is None or not run.repeats or not isinstance(run.size, int):
         return None
-    key, value = (view.with_axis(2, view.axes[2][:-1]).build() for view in views)
+    key, value = (view.with_axis(2, view.axes[2][:-1]).of(source) for source, view, _ in chains)
     return _changed(match.root, key=key, value=value)
 
 

@@ -34,16 +34,15 @@ def gather_as_view(match: Match) -> ir.Expr | None:
     element = formulas.element(call, call.shape)
     if not isinstance(element.body, tir.Load) or element.body.buffer is not source:
         return None
-    axes: list[tuple[Run, ...]] = [() if sym.same(size, 1) else (Run(size, 0),) for size in call.shape]
-    positions = {axis: position for position, axis in enumerate(element.axes)}
-    for index, size, runs in zip(element.body.dims, data.shape, View.whole(data).axes):
-        position = positions.pop(index, None) if isinstance(index, sym.Var) else None
-        if position is not None and sym.same(call.shape[position], size):
-            axes[position] = runs
-        elif runs or not sym.same(index, 0):
-            return None
+    offset, runs = element.body.offset, []
+    for axis, size in zip(element.axes, call.shape):
+        stride, offset = sym.split_linear(offset, axis) or (0, offset)
+        runs.append(Run(size, stride))
+    view = View.strided(data.shape, runs)
+    if not sym.same(offset, 0) or view.stored_order() is None:
+        return None
     sweep_of(match).waive_guards(call)
-    return View(data, tuple(axes)).build()
+    return view.of(data)
 
 
 RULES = (decide_comparison, gather_as_view)

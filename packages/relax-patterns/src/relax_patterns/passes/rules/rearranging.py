@@ -9,7 +9,7 @@ from relax.sym import Dim
 from relax_patterns.dpl import Match, is_op, is_tuple, is_tuple_get_item, rule, wildcard
 from relax_patterns.passes.operators import VIEWS, is_tensor
 from relax_patterns.passes.sweep import call_of, producer
-from relax_patterns.passes.views import View, reshaped
+from relax_patterns.passes.views import chain_to, reshaped, spelling
 
 x = wildcard()
 
@@ -21,14 +21,12 @@ def spell_as_reshape(match: Match) -> ir.Expr:
 
 @rule(call_of(*VIEWS))
 def shorten_view(match: Match) -> ir.Expr | None:
-    view, length = View.of(match.value_of, match.root)
-    if length == 0 or (length == 1 and len(view.runs) > 1):
-        return None
-    built = view.build()
-    moves_nothing = match.root.op_name != "reshape" and length == 1
-    if view.cost(built) < length or (moves_nothing and producer(match.value_of, built, "reshape")):
-        return built
-    return None
+    source, view, steps = chain_to(match.value_of, match.root)
+    shortest = spelling(view)
+    moves_nothing = (
+        len(steps) == 1 and steps[0][0] != "reshape" and shortest[:1] == (("reshape", match.root.shape),)
+    )
+    return view.of(source) if len(shortest) < len(steps) or moves_nothing else None
 
 
 @rule(is_op("reshape")(is_op("reshape")(x, wildcard()), wildcard()))

@@ -1,0 +1,161 @@
+import random
+
+import pytest
+
+from relax import op, transform
+from relax.errors import PassError
+from tests.optimizations.harness import (
+    apply,
+    assert_same,
+    b,
+    calls,
+    counts,
+    module,
+    n,
+    optimized,
+    tensor,
+    weights,
+)
+
+IMAGE = tensor(b, 4, 6, 5)
+
+
+def conv(x, filters=4, **options):
+    return op.nn.conv2d(
+        x, weights(filters, x.shape[1] // options.get("groups", 1), 3, 3), padding=1, **options
+    )
+
+
+def test_transposes_are_left_at_the_borders():
+    w = weights(4, 4, 3, 3)
+
+    def expected(x):
+        x, turned = op.permute_dims(x, [0, 2, 3, 1]), op.permute_dims(w, [2, 3, 1, 0])
+        y = op.nn.conv2d(x, turned, padding=1, data_layout="NHWC", kernel_layout="HWIO")
+        return op.permute_dims(op.nn.relu(y) + x, [0, 3, 1, 2])
+
+    mod = module(lambda x: op.nn.relu(conv(x)) + x, IMAGE)
+    found = optimized(mod, transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]}))
+    assert_same(apply(found, "FoldConstant"), apply(module(expected, IMAGE), "FoldConstant"))
+
+
+def _vector(x, seed=0):
+    return weights(x.shape[1], seed=seed)
+
+
+ON_ANY_LAYOUT = {
+    "bias": lambda x: x + weights(x.shape[1], 1, 1),
+    "by column": lambda x: op.clip(x * weights(x.shape[3]), -1.0, 1.0),
+    "where": lambda x: op.where(x > 0.0, op.nn.gelu(x), 0.5),
+    "pool": lambda x: op.nn.max_pool2d(x, 2, padding=1),
+    "excitation": lambda x: x * op.sigmoid(conv(op.mean(x, [2, 3], keepdims=True), x.shape[1])),
+    "adaptive": lambda x: op.nn.adaptive_avg_pool2d(x, (3, 2)),
+    "concat": lambda x: op.concat([x, op.tanh(x)], 1),
+    "rows": lambda x: op.concat([x, op.strided_slice(x, [-2], [1], [None])], 2),
+    "pad": lambda x: op.nn.pad(x, [0, 0, 0, 0, 1, 0, 0, 1], "replicate"),
+    "resize2d": lambda x: op.image.resize2d(x, (4, 7)),
+    "resize": lambda x: op.image.resize(x, (3, 4), method="nearest_neighbor"),
+    "flip": lambda x: op.cumsum(op.flip(x, 3), 2),
+    "depthwise": lambda x: conv(x, x.shape[1], groups=x.shape[1]),
+    "transposed": lambda x: op.nn.conv2d_transpose(x, weights(x.shape[1], 4, 2, 2)),
+}
+ALONG_CHANNELS = {
+    "split": lambda x: op.nn.relu((halves := op.split(x, 2, 1))[0]) * halves[1],
+    "softmax": lambda x: op.nn.softmax(x, 1),
+    "spatial attention": lambda x: x * op.max(x, 1, keepdims=True),
+    "prelu": lambda x: op.nn.lrn(op.nn.prelu(x, _vector(x)), 3),
+    "batch norm": lambda x: op.nn.batch_norm(x, _vector(x), _vector(x, 1), _vector(x, 2), op.exp(_vector(x)))[
+        0
+    ],
+    "group norm": lambda x: op.nn.group_norm(x, _vector(x), _vector(x, 1), 2),
+    "instance norm": lambda x: op.nn.instance_norm(x, _vector(x), None),
+    "layer norm": lambda x: op.nn.layer_norm(x, weights(x.shape[1], x.shape[2]), None, [1, 2]),
+    "more channels": lambda x: op.nn.pad(x, [0, 0, 1, 1, 0, 0, 0, 0], pad_value=1.0),
+}
+STEPS = ON_ANY_LAYOUT | ALONG_CHANNELS
+
+
+@pytest.mark.parametrize("block", [0, 2])
+@pytest.mark.parametrize("name", STEPS)
+def test_the_layout_passes_through(name, block):
+    mod = module(lambda x: conv(STEPS[name](conv(x))), IMAGE)
+    found = optimized(mod, transform.AlterOpLayout(block), "FoldConstant")
+    assert {call.attrs.data_layout for call in calls(found, "nn.conv2d")} == {"NCHW2c" if block else "NHWC"}
+    if not block or name in ON_ANY_LAYOUT:
+        assert counts(found)["permute_dims"] == 2
+
+
+@pytest.mark.parametrize("reduce", [op.sum, op.argmax, op.variance])
+@pytest.mark.parametrize("axis", [0, 1, -1, None])
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW2c"])
+def test_reductions(reduce, axis, layout):
+    mod = module(lambda x: op.negative(reduce(conv(x), axis)), IMAGE)
+    optimized(mod, transform.ConvertLayout({"nn.conv2d": layout}))
+
+
+def test_a_classifier_needs_no_transpose_at_its_end():
+    mod = module(lambda x: op.reshape(op.mean(conv(x), [2, 3], keepdims=True), [b, 4]), tensor(b, 4, n, n))
+    assert counts(optimized(mod, "AlterOpLayout"))["permute_dims"] == 1
+
+
+@pytest.mark.parametrize(("rank", "layout"), [(1, "NWC"), (3, "NDHWC")])
+def test_other_ranks(rank, layout):
+    def body(x):
+        y = getattr(op.nn, f"conv{rank}d")(x, weights(4, 3, *[2] * rank))
+        return getattr(op.nn, f"avg_pool{rank}d")(op.nn.relu(y), 2)
+
+    found = optimized(module(body, tensor(b, 3, *[4] * rank)), "AlterOpLayout")
+    assert calls(found, f"nn.avg_pool{rank}d")[0].attrs.layout == layout
+    assert counts(found)["permute_dims"] == 2
+
+
+def test_channels_that_fill_no_block():
+    found = optimized(
+        module(lambda x: conv(conv(x), 3), tensor(b, 3, 4, 4)),
+        transform.ConvertLayout({"nn.conv2d": ["NCHW4c", "OIHW4i4o"]}),
+    )
+    layouts = [
+        (c.attrs.data_layout, c.attrs.kernel_layout, c.attrs.out_layout) for c in calls(found, "nn.conv2d")
+    ]
+    assert layouts == [("NCHW", "OIHW4o", "NCHW4c"), ("NCHW4c", "OIHW4i", "NCHW")]
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW2c"])
+def test_converting_back(layout):
+    mod = module(lambda x: conv(conv(x)), IMAGE)
+    there, back = (transform.ConvertLayout({"nn.conv2d": [text, "default"]}) for text in (layout, "NCHW"))
+    assert_same(optimized(mod, there, back), mod)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_random_networks_through_the_pipeline(seed):
+    rng = random.Random(seed)
+
+    def body(x):
+        values = [conv(x)]
+        for step in rng.sample(list(STEPS.values()), 5):
+            source = rng.choice(values[-2:])
+            values.append(step(source if source.shape[1] % 2 == 0 else conv(source)))
+        return values[-1], rng.choice(values)
+
+    passes = (
+        "SimplifyExpr",
+        "FoldScaleAxis",
+        transform.AlterOpLayout(rng.choice([0, 2, 4])),
+        "EliminateCommonSubexpr",
+    )
+    optimized(module(body, IMAGE), *passes, tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("layouts", "message"),
+    [
+        ({"nn.relu": ["NHWC"]}, "not a convolution"),
+        ({"nn.conv2d": ["NHW"]}, "'NHW' is not a layout"),
+        ({"nn.conv2d": ["NHWC", "NHWC"]}, "OIHW"),
+        ({"nn.max_pool2d": ["NHWC", "HWIO"]}, "takes 1 to 1 layouts"),
+    ],
+)
+def test_bad_layouts(layouts, message):
+    with pytest.raises(PassError, match=message):
+        transform.ConvertLayout(layouts)

@@ -1,0 +1,254 @@
+import math
+import random
+
+import numpy as np
+import pytest
+
+from relax import ir, op
+from relax.errors import ShapeError
+from tests.optimizations.harness import (
+    apply,
+    assert_same,
+    b,
+    calls,
+    counts,
+    inputs_for,
+    m,
+    module,
+    n,
+    optimized,
+    run,
+    tensor,
+    weights,
+)
+
+SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1.5], "float32")
+
+
+def simplified(body, *types, **options):
+    return optimized(module(body, *types), "SimplifyExpr", **options)
+
+
+def cut(x, axis, begin, end, step=1):
+    return op.strided_slice(x, [axis], [begin], [end], [step])
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (lambda x: op.permute_dims(op.permute_dims(x, [1, 2, 0]), [2, 0, 1]), lambda x: x),
+        (
+            lambda x: op.permute_dims(op.permute_dims(x, [1, 0, 2]), [0, 2, 1]),
+            lambda x: op.permute_dims(x, [1, 2, 0]),
+        ),
+        (
+            lambda x: op.squeeze(op.expand_dims(op.reshape(x, [b * n, 6]), 0), 0),
+            lambda x: op.reshape(x, [b * n, 6]),
+        ),
+        (
+            lambda x: op.reshape(op.permute_dims(op.reshape(x, [b * n, 2, 3]), [0, 2, 1]), [b, n, 3, 2]),
+            lambda x: op.permute_dims(op.reshape(x, [b, n, 2, 3]), [0, 1, 3, 2]),
+        ),
+        (
+            lambda x: op.permute_dims(op.expand_dims(x, 0), [1, 0, 2, 3]),
+            lambda x: op.reshape(x, [b, 1, n, 6]),
+        ),
+        (lambda x: cut(x, 1, 0, 2**63 - 1), lambda x: x),
+        (lambda x: cut(cut(x, 2, 1, None), 2, 2, -1), lambda x: op.strided_slice(x, [2], [3], [5])),
+        (lambda x: cut(op.concat([op.exp(x), x], 2), 2, 6, 12), lambda x: x),
+        (lambda x: op.split(x, 3, 2)[1], lambda x: op.strided_slice(x, [2], [2], [4])),
+        (lambda x: op.concat([cut(x, 2, 0, 0), x], 2), lambda x: x),
+        (lambda x: x.astype("float64").astype("float32").astype("float32"), lambda x: x),
+        (lambda x: x + op.broadcast_to(weights(6), [b, n, 6]), None),
+        (lambda x: op.negative(-x) * op.ones([n, 1]) / 1.0 - 0.0, lambda x: x),
+        (lambda x: x / 8.0, lambda x: x * 0.125),
+        (lambda x: op.where(op.greater_equal(op.arange(6), 0), x, 0.0), lambda x: x),
+        (lambda x: op.take(x, op.arange(n), 1), lambda x: x),
+    ],
+)
+def test_rewrites(before, after):
+    found = simplified(before, tensor(b, n, 6))
+    assert_same(found, module(after or (lambda x: x + weights(6)), tensor(b, n, 6)))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: x * 0.0,
+        lambda x: x - x,
+        lambda x: x / x,
+        lambda x: op.equal(x, x),
+        lambda x: 1.0 / (x + 0.0),
+        lambda x: x * op.ones([4, 1]),
+        lambda x: x.astype("float16").astype("float32") / 0.0,
+        lambda x: x.astype("bool").astype("float32"),
+        lambda x: cut(x, 0, None, None, -1),
+        lambda x: op.logical_not(op.logical_not(x)),
+        lambda x: op.logical_and(x, ir.const(1.0)),
+    ],
+)
+def test_identities_of_real_numbers_that_floats_lack(body):
+    simplified(body, tensor(6), inputs=[SPECIAL], tolerance=0)
+
+
+@pytest.mark.parametrize(
+    "types", [("int64", "int8"), ("int32", "float32"), ("float32", "int32"), ("int8", "uint8")]
+)
+def test_lossy_round_trips_stay(types):
+    found = apply(
+        module(lambda x: x.astype(types[1]).astype(types[0]), tensor(3, dtype=types[0])), "SimplifyExpr"
+    )
+    assert counts(found)["astype"] == 2
+
+
+def test_a_quotient_that_is_rounded_stays_exact():
+    x = np.arange(1, 200, dtype="float32") * 41
+    assert (np.floor(x * np.float32(1 / 41)) != np.floor(x / 41)).any()
+    for rounding in (op.floor, lambda y: op.abs(y).astype("int64"), lambda y: y >= 1.0):
+        simplified(lambda x: rounding(x / 41.0), tensor(n), inputs=[x], tolerance=0)
+    assert counts(simplified(lambda x: op.exp(x / 41.0), tensor(n))) == {"multiply": 1, "exp": 1}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, y: op.reshape(op.reshape(x, [m]), [n]),
+        lambda x, y: op.reshape(op.squeeze(x, 0), [n]),
+        lambda x, y: op.broadcast_to(x, [m]) + y,
+        lambda x, y: x * op.ones([m]),
+        lambda x, y: op.where(ir.const(True), x, y),
+        lambda x, y: cut(op.strided_slice(x, [0], [0], [m], assume_inbound=True), 0, 0, 1),
+        lambda x, y: op.take(x, op.arange(m), 0),
+    ],
+)
+def test_checks_on_sizes_survive(body):
+    mod = module(body, tensor(n), tensor(m))
+    for version in (mod, apply(mod, "SimplifyExpr")):
+        with pytest.raises((ShapeError, IndexError)):
+            run(version, inputs_for(mod))
+
+
+def test_a_size_that_is_one_only_at_run_time_still_stretches():
+    simplified(lambda x, y: op.exp(op.broadcast_to(x, [m])), tensor(n), tensor(m), sizes={"n": 1})
+
+
+def test_unknown_sizes_are_left_alone():
+    mod = module(lambda x: op.permute_dims(op.permute_dims(op.reshape(x, [2, 3]))) * 1.0, tensor(None))
+    assert counts(optimized(mod, "SimplifyExpr", inputs=[SPECIAL])) == {"reshape": 1}
+
+
+def _random_view(rng, x):
+    shape = list(x.shape)
+    axis = rng.randrange(len(shape))
+    choice = rng.randrange(7)
+    if choice < 2:
+        return op.permute_dims(x, rng.sample(range(len(shape)), len(shape)))
+    if choice == 2 and axis:
+        return op.reshape(x, [*shape[: axis - 1], shape[axis - 1] * shape[axis], *shape[axis + 1 :]])
+    if choice == 3 and (shape[axis] % (factor := rng.choice([2, 3]))) == 0:
+        return op.reshape(
+            x, [*shape[:axis], *rng.sample([factor, shape[axis] // factor], 2), *shape[axis + 1 :]]
+        )
+    if choice == 4 and len(shape) < 5:
+        return op.broadcast_to(op.expand_dims(x, axis), [*shape[:axis], rng.choice([1, 2]), *shape[axis:]])
+    if choice == 5:
+        return rng.choice(
+            [op.repeat(x, 2, axis), cut(x, axis, rng.choice([0, 1, -2]), rng.choice([None, 3, -1]))]
+        )
+    return op.reshape(x, rng.sample(shape, len(shape)))
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_chains_of_views(seed):
+    rng = random.Random(seed)
+
+    def body(x):
+        for _ in range(rng.randint(2, 7)):
+            x = _random_view(rng, x)
+        return x
+
+    mod = module(body, tensor(*rng.choices([1, 2, 4, 6, n, b], k=3)))
+    found = optimized(mod, "SimplifyExpr", sizes={"n": rng.choice([1, 5])}, tolerance=0)
+    assert len(calls(found)) <= len(calls(mod))
+
+
+ROOT_2, SLOPE = math.sqrt(2), math.sqrt(2 / math.pi)
+
+
+@pytest.mark.parametrize(
+    ("name", "body"),
+    [
+        ("nn.gelu", lambda x: x * (op.erf(x / ROOT_2) + 1.0) * 0.5),
+        ("nn.gelu", lambda x: (0.5 * x) * (1.0 + op.erf(x * (1 / ROOT_2)))),
+        ("nn.gelu", lambda x: x * (0.5 + 0.5 * op.erf(x / ROOT_2))),
+        ("nn.gelu", lambda x: (x + x * op.erf(x / ROOT_2)) / 2.0),
+        ("nn.gelu_tanh", lambda x: 0.5 * x * (1.0 + op.tanh(SLOPE * (x + 0.044715 * x**3.0)))),
+        ("nn.gelu_tanh", lambda x: 0.5 * x * (1.0 + op.tanh(x * 0.7978845608 * (1.0 + 0.044715 * x * x)))),
+        ("nn.gelu_tanh", lambda x: x * (0.5 * (1.0 + op.tanh(SLOPE * (x + 0.044715 * (x * x * x)))))),
+        ("nn.silu", lambda x: op.sigmoid(x) * x),
+    ],
+)
+def test_activations(name, body):
+    assert counts(simplified(body, tensor(6), inputs=[SPECIAL])) == {name: 1}
+    assert counts(simplified(lambda x, y: body(x * y) * y, tensor(n), tensor(n))) == {name: 1, "multiply": 2}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, y: x * (op.erf(x / 1.4) + 1.0) * 0.5,
+        lambda x, y: y * (op.erf(x / ROOT_2) + 1.0) * 0.5,
+        lambda x, y: x * op.sigmoid(x * 1.702),
+        lambda x, y: x * op.sigmoid(x) * ir.const([[1.0]]),
+    ],
+)
+def test_near_misses_of_activations(body):
+    assert "nn.gelu" not in counts(simplified(body, tensor(n), tensor(n)))
+
+
+def _mean(x, axis=-1):
+    return op.mean(x, axis, keepdims=True)
+
+
+def _standardized(x, axis=-1):
+    centred = x - _mean(x, axis)
+    return centred / op.sqrt(_mean(centred**2.0, axis) + 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (lambda x: _standardized(x) * weights(6) + weights(6, seed=1), {"nn.layer_norm": 1}),
+        (lambda x: (x - _mean(x)) * op.rsqrt(op.variance(x, -1, True) + 1e-3), {"nn.layer_norm": 1}),
+        (lambda x: weights(4, 1) * _standardized(x, 1), {"nn.layer_norm": 1}),
+        (lambda x: _standardized(x, [1, 2]) + weights(4, 6), {"nn.layer_norm": 1}),
+        (lambda x: (_standardized(x) + weights(6)) * weights(6), {"nn.layer_norm": 1, "multiply": 1}),
+        (lambda x: _standardized(x) * weights(4, 1), {"nn.layer_norm": 1, "multiply": 1}),
+        (lambda x: weights(6) * (x * (1.0 / op.sqrt(_mean(op.square(x)) + 1e-3))), {"nn.rms_norm": 1}),
+        (lambda x: x * (_mean(x * x) + 1e-3) ** -0.5 + weights(6), {"nn.rms_norm": 1, "add": 1}),
+        (
+            lambda x: (c := x - _mean(x, 1)) * op.rsqrt(_mean(c * c) + 1e-3),
+            {"nn.rms_norm": 1, "mean": 1, "subtract": 1},
+        ),
+        (lambda x: (e := op.exp(x - op.max(x, 1, True))) / op.sum(e, 1, True), {"nn.softmax": 1}),
+    ],
+)
+def test_norms(body, expected):
+    assert counts(apply(simplified(body, tensor(n, 4, 6)), "FoldConstant")) == expected
+
+
+@pytest.mark.parametrize(
+    ("widths", "options", "folds"),
+    [
+        ([0, 0, 0, 0, 1, 2, 0, 3], {}, True),
+        ([0, 0, 0, 0, 1, 2, 0, 3], {"pad_value": 1.0}, False),
+        ([0, 0, 0, 0, 1, 1, 1, 1], {"pad_mode": "reflect"}, False),
+        ([0, 0, 0, 0, -1, 1, 1, 1], {}, False),
+        ([1, 0, 0, 0, 1, 1, 1, 1], {}, False),
+    ],
+)
+def test_zero_padding_joins_the_convolution(widths, options, folds):
+    def body(x):
+        return op.nn.conv2d(op.nn.pad(x, widths, **options), weights(4, 3, 3, 3), strides=2, padding=(1, 0))
+
+    assert ("nn.pad" not in counts(simplified(body, tensor(b, 3, n, 6)))) == folds
