@@ -120,18 +120,18 @@ def split(emitter: ir.Emitter, func: te.PrimFunc, name: str) -> list[Piece]:
         done.update(written)
         formulas = (inlined(stage, stored),) if isinstance(stage, te.Computed) else written
         read = formulas[0].inputs
-        inputs = [te.placeholder(tensor.shape, tensor.dtype, tensor.name) for tensor in read]
-        # A size that came from data is an ordinary symbol to the kernels after it.
-        sizes = {
-            var
+        sizes: dict[sym.Var, sym.Dim] = {
+            var: var.symbol
             for tensor in (*formulas, *read)
             for var in te.symbols_of(tensor)
             if isinstance(var, te.DataSize)
         }
-        guards = [
-            g for g in func.guards if all(v in sizes or not isinstance(v, te.DataSize) for v in g.cond.vars)
-        ]
-        kernel = te.PrimFunc.of(inputs, rebuild(formulas, dict(zip(read, inputs)), {}), guards, func.attrs)
+        inputs = [te.placeholder([sym.substitute(d, sizes) for d in t.shape], t.dtype, t.name) for t in read]
+        with te.tracing() as guards:
+            for guard in func.guards:
+                if all(var in sizes or not isinstance(var, te.DataSize) for var in guard.cond.vars):
+                    te.require(sym.substitute_cond(guard.cond, sizes) if sizes else guard.cond, guard.message)
+        kernel = te.PrimFunc.of(inputs, rebuild(formulas, dict(zip(read, inputs)), sizes), guards, func.attrs)
         callee = emitter.add_func(kernel, name if stage is roots[-1] else f"{name}_{stage.name}")
         pieces.append((callee, kernel, read, written))
     return pieces
@@ -147,7 +147,7 @@ def emit_pieces(
 ) -> ir.Expr:
     exprs: dict[te.Tensor, ir.Expr] = dict(zip(func.inputs, args))
     sizes = {
-        var.source: var
+        var.source: var.symbol
         for stage in te.stages(func.outputs)
         for var in te.symbols_of(stage)
         if isinstance(var, te.DataSize)

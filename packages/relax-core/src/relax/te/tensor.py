@@ -104,13 +104,13 @@ class Written(Tensor):
 
 
 class DataSize(sym.Var):
-    """A size that is the value of the integer scalar `source`."""
+    """A size that is the value of the integer scalar `source`. To later kernels it is just `symbol`."""
 
-    __slots__ = ("source",)
+    __slots__ = ("source", "symbol")
 
     def __init__(self, source: Tensor, name: str) -> None:
         super().__init__(name)
-        self.source = source
+        self.source, self.symbol = source, sym.Var(name)
 
 
 def _shape(shape: Any) -> tuple[Dim, ...]:
