@@ -1,1 +1,1 @@
-"""A Relax plugin."""
+"""The CPU target of Relax, on llvmlite."""

@@ -7,7 +7,7 @@ place, whether or not the machine fuses a multiplication with an addition.
 from collections.abc import Callable
 
 from relax import tir
-from relax_target_llvm.elementary import circular, exponential, logarithm, remainder
+from relax_target_llvm.elementary import circular, exponential, fast, logarithm, remainder
 from relax_target_llvm.elementary.floats import FORMATS
 
 __all__ = ["expand"]
@@ -23,10 +23,13 @@ _EXPANSIONS: dict[str, Callable[..., tir.Expr]] = {
 }
 
 
+_FAST: dict[str, Callable[..., tir.Expr]] = {"exp": fast.exp, "erf": fast.erf, "tanh": fast.tanh}
+
+
 def expand(op: str, args: tuple[tir.Expr, ...]) -> tir.Expr | None:
     """The primitive `op` on float32 or float64 `args` in simpler ones, or None if it is not covered.
 
     The result may hold further primitives that need expanding.
     """
-    expansion = _EXPANSIONS.get(op)
+    expansion = (_FAST.get(op) if args[0].dtype == "float32" else None) or _EXPANSIONS.get(op)
     return expansion(*args) if expansion and args[0].dtype in FORMATS else None

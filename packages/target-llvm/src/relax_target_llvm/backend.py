@@ -1,0 +1,92 @@
+"""The llvm target: schedules each distinct kernel, and compiles it to an object file."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Hashable, Mapping
+
+from relax import dtypes, te, tir
+from relax.runtime import Backend, Code, Device, Executable, Launch, Runner, Target, WeightStore
+from relax.runtime.memory import array_identity
+from relax.te.evaluate import Array
+from relax_target_llvm import codegen
+from relax_target_llvm.emit.functions import emit_kernel, emit_routine
+from relax_target_llvm.machine import Machine, describe
+from relax_target_llvm.runner import NativeRunner
+from relax_target_llvm.schedule.choice import Scheduled, Scheduler
+from relax_target_llvm.schedule.plan import Prepared
+
+_UNNAMED = "relax_kernel"
+
+
+class LLVMBackend(Backend):
+    options = ("mcpu", "mtriple", "mattr", "vector-bits", "registers")
+
+    def __init__(self, target: Target, weights: WeightStore) -> None:
+        super().__init__(target, weights)
+        self.machine = describe(target.options)
+        self._schedulers: dict[tuple[te.PrimFunc, frozenset[int]], Scheduler] = {}
+        self._numbers: dict[Scheduled, int] = {}
+        self._prepared: dict[Hashable, tuple[Array, object]] = {}
+        self._texts = {"runtime": codegen.runtime_text(self.machine)}
+        self._code = Code(
+            {"triple": self.machine.triple, "features": sorted(self.machine.features), "kernels": []}
+        )
+
+    def add_kernel(self, name: str, func: te.PrimFunc, constants: Mapping[int, Array]) -> Launch:
+        key = func, frozenset(constants)
+        if key not in self._schedulers:
+            self._schedulers[key] = Scheduler(*key, self.machine)
+        scheduled = self._schedulers[key].for_call(constants)
+        kernel = scheduled.kernel
+        if scheduled not in self._numbers:
+            self._numbers[scheduled] = len(self._numbers)
+            self._emit(name, kernel)
+        inputs = [
+            choice if isinstance(choice, int) else self._prepare(choice, constants)
+            for choice in scheduled.inputs
+        ]
+        workspace = [buffer.size * dtypes.itemsize(buffer.dtype) for buffer in kernel.workspace]
+        return Launch(self._numbers[scheduled], inputs, kernel.symbols, workspace)
+
+    def _prepare(self, recipe: Prepared, constants: Mapping[int, Array]) -> Array:
+        key = recipe.key, *(array_identity(constants[position]) for position in recipe.sources)
+        if key not in self._prepared:
+            self._prepared[key] = recipe.make(constants, self.weights), constants
+        return self._prepared[key][0]
+
+    def _emit(self, name: str, kernel: tir.Kernel) -> None:
+        module = emit_kernel(kernel, _UNNAMED, self.machine)
+        # Named by its text, a kernel is the same object file in every model that has it.
+        text = module.text()
+        symbol = f"relax_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
+        self._texts[symbol] = text = text.replace(f"@{_UNNAMED}", f"@{symbol}")
+        for routine in module.routines.values():
+            if routine.name not in self._texts:
+                self._texts[routine.name] = emit_routine(routine, self.machine).text()
+        self._code.meta["kernels"].append(
+            {"symbol": symbol, "checks": [list(entry) for entry in module.messages]}
+        )
+        whole = [text, *(self._texts[routine] for routine in module.routines)]
+        self._code.listings.append(
+            {
+                "loops": functools.partial(tir.kernel_text, kernel, name),
+                "source": functools.partial("\n".join, whole),
+                "assembly": functools.partial(_assembly, whole, self.machine),
+            }
+        )
+
+    def finish(self) -> Code:
+        self._code.blobs = {
+            f"{name}.o": codegen.object_code(text, self.machine) for name, text in self._texts.items()
+        }
+        return self._code
+
+    @classmethod
+    def load(cls, exe: Executable, device: Device) -> Runner:
+        return NativeRunner(exe, device)
+
+
+def _assembly(texts: list[str], machine: Machine) -> str:
+    return "\n".join(codegen.assembly(text, machine) for text in texts)

@@ -1,0 +1,1 @@
+"""Printing scheduled loops as LLVM IR."""

@@ -1,0 +1,173 @@
+"""Scheduled kernels as LLVM modules.
+
+A kernel is `void kernel(i64 *args, context *)`, where `args` holds the address of each buffer and then
+the value of each symbol. Each parallel loop is a function `void task(args, context, index, thread)`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from relax import sym, tir
+from relax_target_llvm.emit.expressions import ExpressionWriter
+from relax_target_llvm.emit.writer import Value, integer, memory_type, sequence
+from relax_target_llvm.machine import Machine
+from relax_target_llvm.statements import Define, Invoke, Prefetch, Routine, Transpose
+
+
+@dataclass
+class Module:
+    """The text of a module, the routines that it calls, and the messages of its checks.
+
+    A failed check reports its position in `messages`, counted from 1. The flag marks an index check.
+    """
+
+    machine: Machine
+    functions: list[str] = field(default_factory=list)
+    declarations: dict[str, None] = field(default_factory=dict)
+    routines: dict[str, Routine] = field(default_factory=dict)
+    messages: list[tuple[bool, str]] = field(default_factory=list)
+
+    def text(self) -> str:
+        return "\n".join([*self.functions, *self.declarations, function_attributes(self.machine), ""])
+
+
+def function_attributes(machine: Machine) -> str:
+    width = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
+    return f'attributes #0 = {{ nounwind "tune-cpu"="{machine.cpu}" {width} }}'
+
+
+class _StatementWriter(ExpressionWriter):
+    def __init__(self, module: Module, name: str, kernel: tir.Kernel) -> None:
+        super().__init__(module.declarations, module.machine, module.messages)
+        self.module, self.title, self.kernel = module, name, kernel
+        self.assigned = {stmt.register for stmt in tir.walk(kernel.body) if isinstance(stmt, tir.Assign)}
+
+    def unpack_arguments(self) -> None:
+        for position, name in enumerate((*self.kernel.buffers, *self.kernel.workspace, *self.kernel.symbols)):
+            element = "i64" if isinstance(name, sym.Var) else "ptr"
+            entry = self.emit(f"getelementptr i64, ptr %args, i64 {position}", "ptr")
+            self.bind(name, self.emit(f"load {element}, {entry}", element))
+
+    def body(self, body: tir.Body) -> None:
+        for stmt in body:
+            self.fresh = {}
+            self.statement(stmt)
+        self.fresh = {}
+
+    def statement(self, stmt: tir.Stmt) -> None:
+        match stmt:
+            case tir.Store(target, value):
+                self.store(target, self.value(value))
+            case tir.Declare(register, value):
+                self._declare(register, self.splat(self.value(value), self.width if register.varying else 0))
+            case tir.Assign(register, value):
+                new = self.splat(self.value(value), self.lanes_of(register))
+                if self.mask is not None and new.lanes:
+                    new = self.select(self.mask, new, self.value(register))
+                self.line(f"  store {new}, {self.slots[register]}")
+            case Define(var, size):
+                self.bind(var, self.index(size))
+            case tir.Allocate(buffer):
+                self.bind(buffer, self.alloca(f"[{buffer.size} x {memory_type(buffer.dtype)}]"))
+            case tir.For(parallel=True):
+                self._parallel(stmt)
+            case tir.For(var, body):
+                with self.loop(self.index(tir.extent_of(var))) as index:
+                    self.bind(var, index)
+                    self.body(body)
+            case tir.Lanes(var, body):
+                self.lane, self.width = var, int(tir.extent_of(var))
+                self.bind(var, sequence(range(self.width), "i64"))
+                self.body(body)
+                self.lane, self.width = None, 0
+            case tir.If(cond, then, otherwise):
+                self._if(self.value(cond), then, otherwise)
+            case tir.While(cond, body):
+                self.repeat_while(lambda: self.value(cond), lambda: self.body(body))
+            case tir.Check(cond, message):
+                self.fail_if(self.value(~cond), message)
+            case Invoke(routine, places, scalars):
+                self.module.routines[routine.name] = routine
+                self.call(routine.name, [*map(self._place, places), *map(self.index, scalars)])
+            case Prefetch(place):
+                read, second_level, data = (integer(flag, "i32") for flag in (0, 2, 1))
+                self.call("llvm.prefetch.p0", [self._place(place), read, second_level, data])
+            case Transpose(tile):
+                self._transpose(tile)
+            case _:
+                raise AssertionError(f"the schedule left a {type(stmt).__name__} behind")
+
+    def _place(self, load: tir.Expr) -> Value:
+        assert isinstance(load, tir.Load)
+        return self.address(load.buffer, load.offset)
+
+    def _declare(self, register: tir.Register, value: Value) -> None:
+        if register not in self.assigned:
+            self.bind(register, value)
+            return
+        self.slots[register] = self.alloca(value.type)
+        if value.lanes:
+            self.varying.add(register)
+        self.line(f"  store {value}, {self.slots[register]}")
+
+    def _if(self, cond: Value, then: tir.Body, otherwise: tir.Body) -> None:
+        if not cond.lanes:
+            self.branch(cond, lambda: self.body(then), lambda: self.body(otherwise))
+            return
+        for body, taken in ((then, cond), (otherwise, self.binary("xor", cond, Value("true", "i1")))):
+            if body:
+                with self.aside(mask := self.narrowed(taken)):
+                    self.branch(self.any_lane(mask), lambda: self.body(body))
+
+    def _parallel(self, loop: tir.For) -> None:
+        name = f"{self.title}.task{len(self.module.functions)}"
+        task = _StatementWriter(self.module, name, self.kernel)
+        task.unpack_arguments()
+        task.body(tuple(stmt for stmt in self.kernel.body if isinstance(stmt, Define)))
+        task.bind(loop.var, Value("%index", "i64"))
+        task.bind(loop.thread, Value("%thread", "i64"))
+        task.body(loop.body)
+        self.module.functions.append(
+            task.function(f"internal void @{name}(ptr %args, ptr %context, i64 %index, i64 %thread)")
+        )
+        count = self.index(tir.extent_of(loop.var))
+        self.call_runtime("parallel", [Value(f"@{name}", "ptr"), Value("%args", "ptr"), count])
+
+    def _transpose(self, tile: tir.Buffer) -> None:
+        size, element = int(tile.shape[0]), memory_type(tile.dtype)
+        places = [self.address(tile, row * size) for row in range(size)]
+        rows = [self.emit(f"load <{size} x {element}>, {place}, align 4", element, size) for place in places]
+        block = 1
+        while block < size:  # each round swaps the off-diagonal blocks of one size
+            low = [i if not i & block else size + i - block for i in range(size)]
+            for first in (i for i in range(size) if not i & block):
+                a, b = rows[first], rows[first + block]
+                rows[first], rows[first + block] = (
+                    self.shuffle(a, b, low),
+                    self.shuffle(a, b, [i + block for i in low]),
+                )
+            block *= 2
+        for row, place in zip(rows, places):
+            self.line(f"  store {row}, {place}, align 4")
+
+
+def emit_kernel(kernel: tir.Kernel, name: str, machine: Machine) -> Module:
+    module = Module(machine)
+    writer = _StatementWriter(module, name, kernel)
+    writer.unpack_arguments()
+    writer.body(kernel.body)
+    module.functions.append(writer.function(f"void @{name}(ptr %args, ptr %context)"))
+    return module
+
+
+def emit_routine(routine: Routine, machine: Machine) -> Module:
+    module, kernel = Module(machine), routine.kernel
+    writer = _StatementWriter(module, routine.name, kernel)
+    params = [Value(f"%buffer{i}", "ptr") for i in range(len(kernel.buffers))]
+    params += [Value(f"%size{i}", "i64") for i in range(len(kernel.symbols))]
+    for name, value in zip((*kernel.buffers, *kernel.symbols), params):
+        writer.bind(name, value)
+    writer.body(kernel.body)
+    module.functions.append(writer.function(f"void @{routine.name}({', '.join(map(str, params))})"))
+    return module

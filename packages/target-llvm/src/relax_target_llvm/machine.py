@@ -1,0 +1,143 @@
+"""A description of the CPU. Schedules take their tile shapes and block sizes from it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from relax.errors import CompileError
+from relax.plugins import suggestion
+
+_V1 = frozenset({"sse2"})
+_V2 = _V1 | {"ssse3", "sse4.1", "sse4.2", "popcnt"}
+_V3 = _V2 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
+_V4 = _V3 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
+_NEON = frozenset({"neon"})
+_X86_CPUS = {
+    **dict.fromkeys(["x86-64", "generic"], _V1),
+    **dict.fromkeys(["x86-64-v2", "nehalem", "westmere", "sandybridge", "ivybridge"], _V2),
+    **dict.fromkeys(
+        ["x86-64-v3", "core-avx2", "haswell", "broadwell", "skylake", "znver1", "znver2", "znver3"], _V3
+    ),
+    **dict.fromkeys(
+        ["alderlake", "raptorlake", "meteorlake", "arrowlake", "sierraforest"], _V3 | {"avxvnni"}
+    ),
+    **dict.fromkeys(["x86-64-v4", "skylake-avx512"], _V4),
+    **dict.fromkeys(
+        ["cascadelake", "icelake-client", "icelake-server", "tigerlake", "znver4"], _V4 | {"avx512vnni"}
+    ),
+    **dict.fromkeys(
+        ["sapphirerapids", "emeraldrapids", "graniterapids", "znver5"], _V4 | {"avx512vnni", "avxvnni"}
+    ),
+}
+_ARM_CPUS = {
+    **dict.fromkeys(["generic", "cortex-a53", "cortex-a72"], _NEON),
+    **dict.fromkeys(
+        ["cortex-a76", "cortex-a78", "neoverse-n1", "neoverse-n2", "neoverse-v1", "neoverse-v2"],
+        _NEON | {"dotprod"},
+    ),
+    **dict.fromkeys(["apple-m1", "apple-m2", "apple-m3", "apple-m4"], _NEON | {"dotprod"}),
+}
+_CPUS = {"x86_64": _X86_CPUS, "aarch64": _ARM_CPUS}
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Code uses exactly `features`, whatever else the CPU that it is tuned for has."""
+
+    triple: str
+    cpu: str
+    features: frozenset[str]
+    vector_bytes: int
+    registers: int
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+
+    @property
+    def arch(self) -> str:
+        return _arch(self.triple)
+
+    def lanes(self, itemsize: int = 4) -> int:
+        return self.vector_bytes // max(itemsize, 4)
+
+
+def _arch(triple: str) -> str:
+    name = triple.partition("-")[0]
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
+
+
+@functools.cache
+def host_features() -> frozenset[str]:
+    """The features of this CPU that schedules and code generation make use of."""
+    arch = _arch(llvm.get_process_triple())
+    try:
+        present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
+    except RuntimeError:  # LLVM cannot tell on every system
+        present = set()
+    levels = _CPUS.get(arch, {})
+    present |= levels.get("generic", frozenset())
+    if arch == "aarch64":
+        present |= levels.get(llvm.get_host_cpu_name(), frozenset())
+    return frozenset().union(*(level for level in levels.values() if level <= present))
+
+
+@functools.cache
+def _host_caches() -> dict[str, int]:
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
+            if level in ("1", "2") and kind != "Instruction":
+                sizes[f"l{level}"] = int(size.removesuffix("K")) << 10
+        except (OSError, ValueError):
+            continue
+    return sizes
+
+
+def _number(options: Mapping[str, str], name: str, allowed: tuple[int, ...], default: int) -> int:
+    if name in options and options[name] not in map(str, allowed):
+        raise CompileError(f"-{name} must be one of {', '.join(map(str, allowed))}, not {options[name]!r}")
+    return int(options.get(name, default))
+
+
+def describe(options: Mapping[str, str]) -> Machine:
+    """The machine that a target's options name; by default this one."""
+    host = llvm.get_process_triple()
+    triple = options.get("mtriple", host)
+    if _arch(triple) not in _CPUS or "windows" in triple:
+        raise CompileError(
+            f"the llvm target compiles for x86-64 and AArch64 with POSIX threads, not for {triple}"
+        )
+    cpus = _CPUS[_arch(triple)]
+    cpu = options.get("mcpu", "native" if _arch(triple) == _arch(host) else "generic")
+    caches = {}
+    if cpu == "native" and _arch(triple) == _arch(host):
+        cpu, features, caches = llvm.get_host_cpu_name(), host_features(), _host_caches()
+    elif cpu in cpus:
+        features = cpus[cpu]
+    else:
+        raise CompileError(
+            f"unknown -mcpu={cpu}{suggestion(cpu, cpus) or '.'} For {_arch(triple)}: {', '.join(cpus)}"
+        )
+    for change in filter(None, options.get("mattr", "").split(",")):
+        name = change.lstrip("+-")
+        levels = [level for level in cpus.values() if name in level]
+        if not levels:
+            raise CompileError(
+                f"unknown feature {change!r} in -mattr. Known: {', '.join(sorted(set().union(*cpus.values())))}"
+            )
+        if change.startswith("-"):
+            kept = (level for level in cpus.values() if level <= features and name not in level)
+            features = cpus["generic"].union(*kept)
+        else:
+            features |= min(levels, key=len)
+    wide = "avx512f" in features
+    bits = _number(
+        options, "vector-bits", (128, 256, 512), 512 if wide else 256 if "avx2" in features else 128
+    )
+    registers = _number(options, "registers", (16, 32), 32 if wide or "neon" in features else 16)
+    return Machine(triple, cpu, features, bits // 8, registers, **caches)

@@ -1,0 +1,390 @@
+; The native side of the runtime: a thread pool, and the loop that calls a segment's kernels.
+;
+; A parallel loop gives each thread one contiguous range of tasks, so that from kernel to kernel a thread
+; finds its rows in its own cache. A thread that has finished its range takes from the others'. The caller
+; is thread 0 and can therefore finish alone: a worker that sleeps, or has no core, holds nobody up.
+
+%Context = type { ptr, ptr, ptr, i64, i64, i64 }  ; parallel, fail, pool, failed check, index, extent
+%Range = type { i64, i64, [14 x i64] }            ; next, end; each in cache lines of its own
+%Pool = type {
+  i64, ptr, ptr, ptr, i64, [11 x i64],            ; 0 epoch (odd while a loop is open), 1 task, 2 args, 3 context, 4 threads
+  i64, [15 x i64],                                ; 6 workers inside the loop
+  i64, i64, i64, i64, [12 x i64],                 ; 8 claimed, 9 sleepers, 10 quitting, 11 workers started
+  [16 x i64], [16 x i64],                         ; 13 mutex, 14 condition
+  [0 x %Range]                                    ; 15
+}
+
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_join(ptr, ptr)
+declare i32 @pthread_mutex_init(ptr, ptr)
+declare i32 @pthread_mutex_lock(ptr)
+declare i32 @pthread_mutex_unlock(ptr)
+declare i32 @pthread_cond_init(ptr, ptr)
+declare i32 @pthread_cond_wait(ptr, ptr)
+declare i32 @pthread_cond_broadcast(ptr)
+declare i32 @sched_yield()
+
+; Spin for some tens of microseconds, and from then on offer the core to others.
+define internal void @wait_a_little(i64 %turns) #0 {
+  %early = icmp ult i64 %turns, 1000
+  br i1 %early, label %spin, label %yield
+spin:
+  call void @spin_hint()
+  ret void
+yield:
+  call i32 @sched_yield()
+  ret void
+}
+
+define internal void @drain(ptr %pool, i64 %thread) #0 {
+start:
+  %task.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %args.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %context.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %threads.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  %task = load ptr, ptr %task.at
+  %args = load ptr, ptr %args.at
+  %context = load ptr, ptr %context.at
+  %threads = load i64, ptr %threads.at
+  br label %range
+range:
+  %owner = phi i64 [ %thread, %start ], [ %following, %exhausted ]
+  %next.at = getelementptr %Pool, ptr %pool, i64 0, i32 15, i64 %owner, i32 0
+  %end.at = getelementptr %Pool, ptr %pool, i64 0, i32 15, i64 %owner, i32 1
+  %end = load i64, ptr %end.at
+  br label %peek
+peek:
+  %seen = load atomic i64, ptr %next.at monotonic, align 8
+  %hope = icmp slt i64 %seen, %end
+  br i1 %hope, label %take, label %exhausted
+take:
+  %index = atomicrmw add ptr %next.at, i64 1 monotonic
+  %got = icmp slt i64 %index, %end
+  br i1 %got, label %run, label %exhausted
+run:
+  call void %task(ptr %args, ptr %context, i64 %index, i64 %thread)
+  br label %peek
+exhausted:
+  %after = add i64 %owner, 1
+  %wraps = icmp eq i64 %after, %threads
+  %following = select i1 %wraps, i64 0, i64 %after
+  %round = icmp eq i64 %following, %thread
+  br i1 %round, label %done, label %range
+done:
+  ret void
+}
+
+define internal ptr @worker(ptr %pool) #0 {
+start:
+  %inside.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %sleepers.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
+  %quitting.at = getelementptr %Pool, ptr %pool, i64 0, i32 10
+  %started.at = getelementptr %Pool, ptr %pool, i64 0, i32 11
+  %mutex = getelementptr %Pool, ptr %pool, i64 0, i32 13
+  %condition = getelementptr %Pool, ptr %pool, i64 0, i32 14
+  %earlier = atomicrmw add ptr %started.at, i64 1 seq_cst
+  %thread = add i64 %earlier, 1
+  br label %look
+look:
+  %last = phi i64 [ 0, %start ], [ %epoch, %leave ], [ %last, %spin ], [ %last, %awake ]
+  %turns = phi i64 [ 0, %start ], [ 0, %leave ], [ %turns.next, %spin ], [ 0, %awake ]
+  %epoch = load atomic i64, ptr %pool seq_cst, align 8
+  %open = trunc i64 %epoch to i1
+  %new = icmp ne i64 %epoch, %last
+  %work = and i1 %open, %new
+  br i1 %work, label %enter, label %idle
+enter:
+  ; The caller does not touch the loop's description while anyone is inside, so check again from there.
+  atomicrmw add ptr %inside.at, i64 1 seq_cst
+  %again = load atomic i64, ptr %pool seq_cst, align 8
+  %still = icmp eq i64 %again, %epoch
+  br i1 %still, label %help, label %leave
+help:
+  call void @drain(ptr %pool, i64 %thread)
+  br label %leave
+leave:
+  atomicrmw sub ptr %inside.at, i64 1 seq_cst
+  br label %look
+idle:
+  %tired = icmp ugt i64 %turns, 3000
+  br i1 %tired, label %lock, label %spin
+spin:
+  call void @wait_a_little(i64 %turns)
+  %turns.next = add i64 %turns, 1
+  br label %look
+lock:
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  atomicrmw add ptr %sleepers.at, i64 1 seq_cst
+  %now = load atomic i64, ptr %pool seq_cst, align 8
+  %quiet = icmp eq i64 %now, %epoch
+  %quitting = load i64, ptr %quitting.at
+  %staying = icmp eq i64 %quitting, 0
+  %drowsy = and i1 %quiet, %staying
+  br i1 %drowsy, label %sleep, label %awake
+sleep:
+  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
+  br label %awake
+awake:
+  %final = load i64, ptr %quitting.at
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  %more = icmp eq i64 %final, 0
+  br i1 %more, label %look, label %quit
+quit:
+  ret ptr null
+}
+
+; Whoever wakes the sleepers also resets their count, so that one wake-up is paid for once.
+define internal void @wake(ptr %pool, i64 %quitting) #0 {
+  %sleepers.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
+  %quitting.at = getelementptr %Pool, ptr %pool, i64 0, i32 10
+  %mutex = getelementptr %Pool, ptr %pool, i64 0, i32 13
+  %condition = getelementptr %Pool, ptr %pool, i64 0, i32 14
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  store atomic i64 0, ptr %sleepers.at seq_cst, align 8
+  store i64 %quitting, ptr %quitting.at
+  call i32 @pthread_cond_broadcast(ptr %condition)
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  ret void
+}
+
+define internal void @parallel(ptr %context, ptr %task, ptr %args, i64 %count) #0 {
+start:
+  %pool.at = getelementptr %Context, ptr %context, i64 0, i32 2
+  %pool = load ptr, ptr %pool.at
+  %alone = icmp eq ptr %pool, null
+  %single = icmp sle i64 %count, 1
+  %serial = or i1 %alone, %single
+  br i1 %serial, label %test, label %describe
+test:
+  %index = phi i64 [ 0, %start ], [ %index.next, %step ]
+  %left = icmp slt i64 %index, %count
+  br i1 %left, label %step, label %done
+step:
+  call void %task(ptr %args, ptr %context, i64 %index, i64 0)
+  %index.next = add i64 %index, 1
+  br label %test
+describe:
+  %threads.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  %threads = load i64, ptr %threads.at
+  br label %divide
+divide:
+  %thread = phi i64 [ 0, %describe ], [ %thread.next, %divide ]
+  %first = phi i64 [ 0, %describe ], [ %end, %divide ]
+  %thread.next = add i64 %thread, 1
+  %scaled = mul i64 %count, %thread.next
+  %biased = add i64 %scaled, %threads
+  %rounded = sub i64 %biased, 1
+  %end = udiv i64 %rounded, %threads
+  %next.at = getelementptr %Pool, ptr %pool, i64 0, i32 15, i64 %thread, i32 0
+  %end.at = getelementptr %Pool, ptr %pool, i64 0, i32 15, i64 %thread, i32 1
+  store i64 %first, ptr %next.at
+  store i64 %end, ptr %end.at
+  %others = icmp ult i64 %thread.next, %threads
+  br i1 %others, label %divide, label %open
+open:
+  %task.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %args.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %context.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %inside.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %sleepers.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
+  store ptr %task, ptr %task.at
+  store ptr %args, ptr %args.at
+  store ptr %context, ptr %context.at
+  atomicrmw add ptr %pool, i64 1 seq_cst
+  %sleepers = load atomic i64, ptr %sleepers.at seq_cst, align 8
+  %asleep = icmp ne i64 %sleepers, 0
+  br i1 %asleep, label %rouse, label %work
+rouse:
+  call void @wake(ptr %pool, i64 0)
+  br label %work
+work:
+  call void @drain(ptr %pool, i64 0)
+  atomicrmw add ptr %pool, i64 1 seq_cst
+  br label %join
+join:
+  %turns = phi i64 [ 0, %work ], [ %turns.next, %wait ]
+  %inside = load atomic i64, ptr %inside.at seq_cst, align 8
+  %empty = icmp eq i64 %inside, 0
+  br i1 %empty, label %done, label %wait
+wait:
+  call void @wait_a_little(i64 %turns)
+  %turns.next = add i64 %turns, 1
+  br label %join
+done:
+  ret void
+}
+
+; The first failed check is the one that is reported.
+define internal void @fail(ptr %context, i64 %check, i64 %index, i64 %extent) #0 {
+  %check.at = getelementptr %Context, ptr %context, i64 0, i32 3
+  %race = cmpxchg ptr %check.at, i64 0, i64 %check seq_cst seq_cst
+  %first = extractvalue { i64, i1 } %race, 1
+  br i1 %first, label %record, label %done
+record:
+  %index.at = getelementptr %Context, ptr %context, i64 0, i32 4
+  %extent.at = getelementptr %Context, ptr %context, i64 0, i32 5
+  store i64 %index, ptr %index.at
+  store i64 %extent, ptr %extent.at
+  br label %done
+done:
+  ret void
+}
+
+; `pool` is 640 + 128 * threads zero bytes, and `handles` has room for a pthread_t for each thread.
+; Returns how many workers started. The pool works with fewer than were asked for.
+define i64 @relax_pool_start(ptr %pool, i64 %threads, ptr %handles) #0 {
+start:
+  %threads.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  %mutex = getelementptr %Pool, ptr %pool, i64 0, i32 13
+  %condition = getelementptr %Pool, ptr %pool, i64 0, i32 14
+  store i64 %threads, ptr %threads.at
+  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
+  call i32 @pthread_cond_init(ptr %condition, ptr null)
+  br label %test
+test:
+  %started = phi i64 [ 0, %start ], [ %running, %spawn ]
+  %running = add i64 %started, 1
+  %wanted = icmp slt i64 %running, %threads
+  br i1 %wanted, label %spawn, label %done
+spawn:
+  %handle = getelementptr ptr, ptr %handles, i64 %started
+  %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %pool)
+  %fine = icmp eq i32 %error, 0
+  br i1 %fine, label %test, label %done
+done:
+  ret i64 %started
+}
+
+define void @relax_pool_stop(ptr %pool, i64 %workers, ptr %handles) #0 {
+start:
+  call void @wake(ptr %pool, i64 1)
+  br label %test
+test:
+  %index = phi i64 [ 0, %start ], [ %index.next, %join ]
+  %left = icmp slt i64 %index, %workers
+  br i1 %left, label %join, label %done
+join:
+  %handle.at = getelementptr ptr, ptr %handles, i64 %index
+  %handle = load ptr, ptr %handle.at
+  call i32 @pthread_join(ptr %handle, ptr null)
+  %index.next = add i64 %index, 1
+  br label %test
+done:
+  ret void
+}
+
+; Run the steps from `step` up to `stop`. A step is a kernel, a count, and that many triples (i, j, c), each
+; of which makes the argument bases[i] + sizes[j] + c. bases[0] is 0, and bases[1] the arena, whose first
+; four words receive the step, check, index and extent of a failure. Returns 0, or 1 after a failure.
+; A caller that finds the pool claimed works alone.
+define i64 @relax_run(ptr %step, ptr %stop, ptr %sizes, ptr %pool, ptr %bases) #0 {
+start:
+  %context = alloca %Context, align 128
+  store %Context { ptr @parallel, ptr @fail, ptr null, i64 0, i64 0, i64 0 }, ptr %context
+  %pool.at = getelementptr %Context, ptr %context, i64 0, i32 2
+  %check.at = getelementptr %Context, ptr %context, i64 0, i32 3
+  %claimed.at = getelementptr %Pool, ptr %pool, i64 0, i32 8
+  %none = icmp eq ptr %pool, null
+  br i1 %none, label %ready, label %claim
+claim:
+  %race = cmpxchg ptr %claimed.at, i64 0, i64 1 acquire monotonic
+  %won = extractvalue { i64, i1 } %race, 1
+  br label %ready
+ready:
+  %ours = phi i1 [ false, %start ], [ %won, %claim ]
+  %helpers = select i1 %ours, ptr %pool, ptr null
+  store ptr %helpers, ptr %pool.at
+  br label %test
+test:
+  %current = phi ptr [ %step, %ready ], [ %following, %call ]
+  %left = icmp ne ptr %current, %stop
+  br i1 %left, label %call, label %finish
+call:
+  %following = call ptr @call_step(ptr %current, ptr %sizes, ptr %bases, ptr %context)
+  %check = load i64, ptr %check.at
+  %fine = icmp eq i64 %check, 0
+  br i1 %fine, label %test, label %report
+report:
+  %arena.at = getelementptr ptr, ptr %bases, i64 1
+  %arena = load ptr, ptr %arena.at
+  %details = load [3 x i64], ptr %check.at
+  %details.at = getelementptr i64, ptr %arena, i64 1
+  store ptr %current, ptr %arena
+  store [3 x i64] %details, ptr %details.at
+  br label %finish
+finish:
+  %status = phi i64 [ 0, %test ], [ 1, %report ]
+  br i1 %ours, label %release, label %done
+release:
+  store atomic i64 0, ptr %claimed.at release, align 8
+  br label %done
+done:
+  ret i64 %status
+}
+
+define internal ptr @call_step(ptr %step, ptr %sizes, ptr %bases, ptr %context) #0 {
+start:
+  %kernel = load ptr, ptr %step
+  %count.at = getelementptr i64, ptr %step, i64 1
+  %count = load i64, ptr %count.at
+  %triples = getelementptr i64, ptr %step, i64 2
+  %args = alloca i64, i64 %count, align 64
+  br label %argument
+argument:
+  %index = phi i64 [ 0, %start ], [ %index.next, %argument ]
+  %triple.at = getelementptr [3 x i64], ptr %triples, i64 %index
+  %triple = load [3 x i64], ptr %triple.at
+  %i = extractvalue [3 x i64] %triple, 0
+  %j = extractvalue [3 x i64] %triple, 1
+  %c = extractvalue [3 x i64] %triple, 2
+  %base.at = getelementptr i64, ptr %bases, i64 %i
+  %size.at = getelementptr i64, ptr %sizes, i64 %j
+  %base = load i64, ptr %base.at
+  %size = load i64, ptr %size.at
+  %sum = add i64 %base, %size
+  %value = add i64 %sum, %c
+  %value.at = getelementptr i64, ptr %args, i64 %index
+  store i64 %value, ptr %value.at
+  %index.next = add i64 %index, 1
+  %more = icmp ult i64 %index.next, %count
+  br i1 %more, label %argument, label %call
+call:
+  call void %kernel(ptr %args, ptr %context)
+  %following = getelementptr [3 x i64], ptr %triples, i64 %count
+  ret ptr %following
+}
+
+; relax_run for Python, where each argument of a foreign call costs more than a small kernel. `job` holds
+; step, stop, sizes, the address of the pool's address, a count, and two offsets: of a tuple's items, and of a
+; numpy array's data pointer. `arrays` is a tuple of that many arrays: the arena, the inputs, the outputs.
+define i64 @relax_run_arrays(ptr %job, ptr %arrays) #0 {
+start:
+  %fields = load { ptr, ptr, ptr, ptr, i64, i64, i64 }, ptr %job
+  %step = extractvalue { ptr, ptr, ptr, ptr, i64, i64, i64 } %fields, 0
+  %stop = extractvalue { ptr, ptr, ptr, ptr, i64, i64, i64 } %fields, 1
+  %sizes = extractvalue { ptr, ptr, ptr, ptr, i64, i64, i64 } %fields, 2
+  %pool.at = extractvalue { ptr, ptr, ptr, ptr, i64, i64, i64 } %fields, 3
+  %count = extractvalue { ptr, ptr, ptr, ptr, i64, i64, i64 } %fields, 4
+  %items.offset = extractvalue { ptr, ptr, ptr, ptr, i64, i64, i64 } %fields, 5
+  %data.offset = extractvalue { ptr, ptr, ptr, ptr, i64, i64, i64 } %fields, 6
+  %items = getelementptr i8, ptr %arrays, i64 %items.offset
+  %total = add i64 %count, 1
+  %bases = alloca ptr, i64 %total
+  store ptr null, ptr %bases
+  br label %array
+array:
+  %index = phi i64 [ 0, %start ], [ %index.next, %array ]
+  %item.at = getelementptr ptr, ptr %items, i64 %index
+  %item = load ptr, ptr %item.at
+  %data.at = getelementptr i8, ptr %item, i64 %data.offset
+  %data = load ptr, ptr %data.at
+  %index.next = add i64 %index, 1
+  %base.at = getelementptr ptr, ptr %bases, i64 %index.next
+  store ptr %data, ptr %base.at
+  %more = icmp ult i64 %index.next, %count
+  br i1 %more, label %array, label %run
+run:
+  %pool = load ptr, ptr %pool.at
+  %status = call i64 @relax_run(ptr %step, ptr %stop, ptr %sizes, ptr %pool, ptr %bases)
+  ret i64 %status
+}

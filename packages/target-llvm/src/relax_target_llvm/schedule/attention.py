@@ -1,0 +1,246 @@
+"""Attention as one kernel. The scores exist only for a few rows at a time, in the cache of one core.
+
+A task packs the keys and values of one head, and then takes its queries in strips: scores by the register
+tile, an exact softmax over each whole row, and the weighted values by the tile again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from relax import sym, tir
+from relax.lowering.nest import Attention, size_of, spread
+from relax.sym import Dim
+from relax_target_llvm.elementary.fast import exp_below_zero
+from relax_target_llvm.schedule.contraction import columns_in
+from relax_target_llvm.schedule.microkernel import Tile
+from relax_target_llvm.schedule.plan import Plan
+from relax_target_llvm.schedule.tasks import share
+from relax_target_llvm.schedule.vectors import Vectors, adjacent
+from relax_target_llvm.statements import define
+
+_STRIP = 24
+"""The rows that share one trip of the keys and values through the first-level cache."""
+
+
+def _causal_limit(logit: tir.Expr, key: sym.Var) -> Dim | None:
+    """The first key from which on `logit` is minus infinity, if it says so by position."""
+    while isinstance(logit, tir.Prim) and logit.op == "select":
+        cond, logit, hidden = logit.args
+        if not isinstance(hidden, tir.Const) or hidden.value != float("-inf"):
+            break
+        if isinstance(cond, tir.Compare) and cond.op == "<" and sym.same(sym.stride_of(cond.dims[0], key), 1):
+            return key - cond.dims[0]
+    return None
+
+
+class _Schedule:
+    def __init__(self, plan: Plan, attention: Attention) -> None:
+        self.b, dtype = plan.builder, attention.node.dtype
+        self.zero_nan = attention.node.op == "softmax_dot_or_zero"
+        groups = (attention.batch, attention.rows, attention.product.axes)
+        self.head, self.i, self.d = flat = [
+            sym.Var(name, extent=size_of(axes)) for name, axes in zip("hid", groups)
+        ]
+        self.j, self.e = attention.node.axes[0], attention.feature
+        self.score, self.result = tir.Register("score", dtype), tir.Register("result", dtype)
+        joined = tir.Rewriter(
+            {axis: index for axes, var in zip(groups, flat) for axis, index in spread(axes, var).items()}
+        )
+        logit = tir.substitute(attention.node.args[0], {attention.product: self.score})
+        value = tir.substitute(attention.nest.value, {attention.node: self.result})
+        parts = (attention.query, attention.key, attention.node.args[1], logit, attention.nest.place, value)
+        self.query, self.key, self.values, self.logit, self.place, self.value = (
+            joined(plan.flatten(part)) for part in parts
+        )
+        self.depth, self.length, self.features = (tir.extent_of(axis) for axis in (self.d, self.j, self.e))
+        self.first, self.second = (
+            Tile.choose(plan.machine, size, dtype) for size in (self.length, self.features)
+        )
+        self.thread = sym.Var("thread", extent=tir.THREADS)
+        key_panels, value_panels = (
+            sym.ceildiv(self.length, self.first.columns),
+            sym.ceildiv(self.features, self.second.columns),
+        )
+        width = self.first.width
+        shapes = {
+            "keys": (key_panels, self.depth, self.first.columns),
+            "values": (value_panels, self.length, self.second.columns),
+            "queries": (_STRIP, sym.ceildiv(self.depth, width) * width),
+            "scores": (
+                _STRIP,
+                key_panels * self.first.columns + width,
+            ),  # an odd stride spreads rows over the cache
+        }
+        self.keys, self.packed_values, self.queries, self.scores = (
+            plan.scratch((tir.THREADS, *shape), dtype, name) for name, shape in shapes.items()
+        )
+
+    def write(self) -> None:
+        b = self.b
+        heads = define(b, tir.extent_of(self.head), "heads")
+        height = define(b, tir.extent_of(self.i) * sym.minimum(self.features, 1), "height")
+        # Each part of a head packs it again, so heads are cut only if they do not divide among the threads.
+        uneven = sym.minimum(heads % tir.THREADS, sym.maximum(tir.THREADS * 4 - heads, 0), 1)
+        parts = define(
+            b, sym.minimum(sym.maximum(uneven * tir.THREADS, 1), sym.ceildiv(height, _STRIP)), "parts"
+        )
+        with (
+            b.parallel([heads, parts], self.thread) as (head, part),
+            Vectors.open(b, self.first.width) as vectors,
+        ):
+            self.vectors, self.fixed = vectors, {self.head: head}
+            self._pack(self.keys, self.first, self.key, self.d, self.j)
+            self._pack(self.packed_values, self.second, self.values, self.j, self.e)
+            strips = define(b, sym.ceildiv(height, _STRIP), "strips")
+            with b.loop(sym.ceildiv(strips - part, parts)) as turn:  # in turns, since causal strips grow
+                top = (turn * parts + part) * _STRIP
+                self._strip(top, define(b, sym.minimum(height - top, _STRIP), "rows"))
+
+    def _at(self, expr: tir.Expr, indices: dict[sym.Var | tir.Expr, Dim | tir.Expr]) -> tir.Expr:
+        return tir.substitute(expr, {**self.fixed, **indices})
+
+    def _pack(self, packed: tir.Buffer, tile: Tile, source: tir.Expr, k: sym.Var, n: sym.Var) -> None:
+        b, vectors, depth = self.b, self.vectors, tir.extent_of(k)
+        with b.loop(packed.shape[1]) as panel:
+            count = columns_in(b, tir.extent_of(n), panel, tile)
+
+            def value(row: Dim, column: Dim) -> tir.Expr:
+                return self._at(source, {k: row, n: panel * tile.columns + column})
+
+            def place(row: Dim, column: Dim) -> tir.Expr:
+                return packed[self.thread, panel, row, column]
+
+            if not sym.same(count, tile.columns):  # what the arena held could be subnormal, and slow
+                with b.when(count < tile.columns), b.loop(depth) as row:
+                    vectors.sweep(
+                        tile.columns,
+                        lambda column: vectors.store(place(row, column), tir.const(0, tile.dtype)),
+                        1,
+                    )
+            if adjacent(source, k) > adjacent(source, n):
+                vectors.transposing(depth, count, tile.dtype, value, place)
+            else:
+                with b.loop(depth) as row:
+                    vectors.sweep(
+                        count, lambda column: vectors.store(place(row, column), value(row, column)), 8
+                    )
+
+    def _tiles(self, tile: Tile, rows: Dim, body: Callable[[Dim, Dim], None]) -> None:
+        tiles = define(self.b, sym.ceildiv(rows, tile.rows), "tiles")
+        with self.b.loop(tiles) as number:
+            body(*share(self.b, rows, tiles, number))
+
+    def _offsets(self, buffer: tir.Buffer, rows: Dim) -> tir.Buffer:
+        offsets = self.b.local((_STRIP,), "int64", "offsets")
+        with self.b.loop(rows) as row:
+            self.b.store(offsets, row, row * buffer.shape[-1])
+        return offsets
+
+    def _visible(self, top: Dim, rows: Dim) -> Dim:
+        """How many keys any row of the strip can see."""
+        limit = _causal_limit(self.logit, self.j)
+        if limit is None:
+            return self.length
+        most = self.b.declare(1, "most")
+        with self.b.loop(rows) as row:
+            self.b.assign(most, tir.max(most, sym.substitute(limit, {**self.fixed, self.i: top + row})))
+        return define(self.b, sym.minimum(tir.as_index(most), self.length), "visible")
+
+    def _strip(self, top: Dim, rows: Dim) -> None:
+        b, vectors, thread, first, second = self.b, self.vectors, self.thread, self.first, self.second
+        with b.loop(rows) as row:
+            vectors.sweep(
+                self.depth,
+                lambda d: vectors.store(
+                    self.queries[thread, row, d], self._at(self.query, {self.i: top + row, self.d: d})
+                ),
+                8,
+            )
+        visible, offsets = self._visible(top, rows), self._offsets(self.queries, rows)
+        with b.loop(sym.ceildiv(visible, first.columns)) as panel:
+            self._tiles(
+                first,
+                rows,
+                lambda start, height: first.multiply(
+                    b,
+                    rows=height,
+                    depth=self.depth,
+                    a=self.queries[thread, 0, 0],
+                    offsets=offsets[start],
+                    b=self.keys[thread, panel, 0, 0],
+                    c=self.scores[thread, start, panel * first.columns],
+                    c_stride=self.scores.shape[-1],
+                ),
+            )
+        scales = self._softmax(top, rows, visible)
+        offsets, sums = (
+            self._offsets(self.scores, rows),
+            b.local((second.rows, second.columns), second.dtype, "sums"),
+        )
+
+        def weigh(start: Dim, height: Dim) -> None:
+            second.multiply(
+                b,
+                rows=height,
+                depth=visible,
+                a=self.scores[thread, 0, 0],
+                offsets=offsets[start],
+                b=self.packed_values[thread, panel, 0, 0],
+                c=sums[0, 0],
+                c_stride=second.columns,
+            )
+            with b.loop(height) as row:
+
+                def finish(column: Dim) -> None:
+                    indices = {
+                        self.i: top + start + row,
+                        self.e: panel * second.columns + column,
+                        self.result: sums[row, column] * scales[start + row],
+                    }
+                    vectors.store(self._at(self.place, indices), self._at(self.value, indices))
+
+                vectors.sweep(columns_in(b, self.features, panel, second), finish, 8)
+
+        with b.loop(self.packed_values.shape[1]) as panel:
+            self._tiles(second, rows, weigh)
+
+    def _softmax(self, top: Dim, rows: Dim, visible: Dim) -> tir.Buffer:
+        """Turn the scores into exponentials, and return for each row the factor that normalises them."""
+        b, vectors, dtype = self.b, self.vectors, self.first.dtype
+        peaks, scales = b.local((_STRIP,), dtype, "peaks"), b.local((_STRIP,), dtype, "scales")
+        with b.loop(rows) as row:
+            peak = b.declare(tir.identity("max", dtype), "peak", varying=True)
+            logit = vectors.hoisted(self._at(self.logit, {self.i: top + row}), [self.j, self.score])
+
+            def climb(j: Dim) -> None:
+                place = self.scores[self.thread, row, j]
+                value = b.let(tir.substitute(logit, {self.j: j, self.score: place}))
+                vectors.store(place, value)
+                b.assign(peak, tir.select(value > peak, value, peak))  # a NaN spreads through the sum instead
+
+            vectors.sweep(visible, climb)
+            b.store(peaks, row, b.declare(tir.across_lanes("max", peak), varying=False))
+        with b.loop(rows) as row:
+            top_score, total = b.let(peaks[row]), b.declare(tir.const(0, dtype), "total", varying=True)
+
+            def exponentiate(j: Dim) -> None:
+                place = self.scores[self.thread, row, j]
+                power = b.let(exp_below_zero(place - top_score))
+                vectors.store(place, power)
+                b.assign(total, total + power)
+
+            vectors.sweep(visible, exponentiate)
+            whole = b.declare(tir.across_lanes("sum", total), varying=False)
+            b.store(scales, row, tir.select(whole > 0, 1 / whole, 0))
+            if self.zero_nan:
+                with b.when(tir.isnan(whole)):
+                    vectors.sweep(
+                        visible,
+                        lambda j: vectors.store(self.scores[self.thread, row, j], tir.const(0, dtype)),
+                    )
+        return scales
+
+
+def schedule_attention(plan: Plan, attention: Attention) -> None:
+    _Schedule(plan, attention).write()

@@ -1,0 +1,99 @@
+"""Laying out the second operand of a contraction in panels, as the register tile reads it.
+
+A panel holds a tile's columns for every k in turn, so the tile walks straight through memory. Weights
+are packed once at compile time, and anything else at the start of the kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from relax import sym, tir
+from relax.lowering.nest import Contraction, Nest, size_of, spread
+from relax.runtime import WeightStore
+from relax.te.evaluate import Array
+from relax_target_llvm.schedule.microkernel import Tile
+from relax_target_llvm.schedule.plan import Plan, Prepared
+from relax_target_llvm.schedule.rows import schedule_rows
+
+_STREAMED = 1 << 16
+"""Weights with fewer elements stay in the cache anyway, so nothing is gained by storing them in 16 bits."""
+_SLAB = 1 << 18
+
+
+def narrowest_type(weights: Array, allow_half: bool) -> str:
+    """The 16-bit float type that holds every value exactly, if there is one, and otherwise their own."""
+    if weights.dtype != np.float32 or weights.size < _STREAMED:
+        return str(weights.dtype.name)
+    for dtype in ("bfloat16", "float16") if allow_half else ("bfloat16",):
+        if all(_holds(dtype, slab) for slab in _slabs(weights)):
+            return dtype
+    return "float32"
+
+
+def _slabs(array: Array) -> Iterator[Array]:
+    """The elements in pieces that fit the cache, after a small sample that settles most questions."""
+    yield array.flat[:64]
+    ordered = array.transpose(np.argsort(array.strides)[::-1]).squeeze()
+    step = max(_SLAB * len(ordered) // ordered.size, 1)
+    yield from (ordered[start : start + step] for start in range(0, len(ordered), step))
+
+
+def _holds(dtype: str, values: Array) -> bool:
+    if dtype == "bfloat16":
+        return not np.bitwise_or.reduce(values.view(np.uint32), axis=None) & 0xFFFF
+    with np.errstate(all="ignore"):
+        return bool((values.astype(np.float16) == values).all())
+
+
+def pack_panels(weights: Array, columns: int, dtype: str, store: WeightStore) -> Array:
+    """From (batch, n, *k) to (batch, panel, *k, columns). The last panel is filled up with zeros."""
+    batch, count, *depth = weights.shape
+    packed = store.allocate((batch, math.ceil(count / columns), *depth, columns), dtype)
+    for panel in range(packed.shape[1]):
+        part = np.moveaxis(weights[:, panel * columns : (panel + 1) * columns], 1, -1)
+        packed[:, panel, ..., : part.shape[-1]] = part
+    return packed
+
+
+def packed_operand(plan: Plan, contraction: Contraction, tile: Tile) -> tir.Buffer:
+    """`b` as (batch, panel, k, column)."""
+    batch, columns, depth = (
+        size_of(axes) for axes in (contraction.batch, contraction.columns, contraction.node.axes)
+    )
+    shape = (batch, sym.ceildiv(columns, tile.columns), depth, tile.columns)
+    if is_constant(plan, contraction):
+        key, sources, compute = plan.known(
+            contraction.b, (*contraction.batch, *contraction.columns, *contraction.node.axes)
+        )
+        grouped = (int(batch), int(columns), *map(int, contraction.node.dims))
+
+        def make(constants: Mapping[int, Array], store: WeightStore) -> Array:
+            return pack_panels(compute(constants).reshape(grouped), tile.columns, tile.stored, store)
+
+        return plan.prepare(
+            shape, tile.stored, Prepared(f"{key} {grouped} {tile.columns} {tile.stored}", sources, make)
+        )
+    packed = plan.scratch(shape, tile.stored, "panels")
+    group, panel, k, lane = axes = tir.loop_vars(shape)
+    n = sym.Var("n", extent=columns)
+    groups = (
+        spread(contraction.batch, group) | spread(contraction.node.axes, k) | spread(contraction.columns, n)
+    )
+    column = panel * tile.columns + lane
+    value = tir.substitute(tir.substitute(plan.flatten(contraction.b), groups), {n: column})
+    units = {axis: 0 for axis in axes if sym.same(axis.extent, 1)}
+    place = tir.Load.make(packed, tuple(units.get(axis, axis) for axis in axes))
+    value = tir.substitute(tir.if_then_else(column < columns, value, 0), units)
+    schedule_rows(
+        plan.builder, Nest(tuple(axis for axis in axes if axis not in units), place, value), plan.machine
+    )
+    return packed
+
+
+def is_constant(plan: Plan, contraction: Contraction) -> bool:
+    axes = (*contraction.batch, *contraction.columns, *contraction.node.axes)
+    return plan.is_known(contraction.b) and isinstance(size_of(axes), int)

@@ -1,0 +1,90 @@
+"""What a schedule works on and adds to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from relax import sym, te, tir
+from relax.lowering.nest import flatten
+from relax.runtime import WeightStore
+from relax.sym import Dim
+from relax.te.evaluate import Array
+from relax_target_llvm.machine import Machine
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """An array that is made at compile time from the constants at `sources`. `key` tells how."""
+
+    key: str
+    sources: tuple[int, ...]
+    make: Callable[[Mapping[int, Array], WeightStore], Array]
+
+
+class Plan:
+    """A kernel being scheduled. `constant` are the inputs whose values are known."""
+
+    def __init__(self, func: te.PrimFunc, constant: frozenset[int], machine: Machine) -> None:
+        self.func, self.machine = func, machine
+        self.constant = {func.inputs[position] for position in constant}
+        self.builder = tir.Builder()
+        self.flat: dict[tir.Buffer, tir.Buffer] = {
+            tensor: tir.Buffer((tensor.size,), tensor.dtype, tensor.name)
+            for tensor in (*func.inputs, *func.outputs)
+        }
+        self.prepared: dict[tir.Buffer, Prepared] = {}
+        self.workspace: list[tir.Buffer] = []
+
+    def flatten(self, expr: tir.Expr) -> tir.Expr:
+        return flatten(expr, self.flat)
+
+    def scratch(self, shape: Sequence[Dim], dtype: str, name: str) -> tir.Buffer:
+        self.workspace.append(tir.Buffer(shape, dtype, name))
+        return self.workspace[-1]
+
+    def is_known(self, expr: tir.Expr) -> bool:
+        """Whether numpy can compute `expr` now, for all values of the axes in it."""
+        loops = all(
+            isinstance(getattr(var, "extent", None), int) or var is tir.FROM_DATA for var in expr.vars
+        )
+        fixed = all(isinstance(buffer.size, int) for buffer in expr.reads)
+        checks = any(isinstance(node, tir.Checked) for node in tir.nodes(expr))
+        return loops and fixed and not checks and bool(expr.reads) and expr.reads <= self.constant
+
+    def known(
+        self, expr: tir.Expr, axes: Sequence[sym.Var]
+    ) -> tuple[str, tuple[int, ...], Callable[[Mapping[int, Array]], Array]]:
+        """A key for `expr` over `axes`, the inputs that it reads, and a function that computes it from them."""
+        stage = te.Computed(tuple(axes), expr, "known")
+        sources = tuple(position for position, tensor in enumerate(self.func.inputs) if tensor in expr.reads)
+        inputs = [self.func.inputs[position] for position in sources]
+
+        def compute(constants: Mapping[int, Array]) -> Array:
+            return te.evaluate(
+                [stage], {tensor: constants[position] for tensor, position in zip(inputs, sources)}
+            )[0]
+
+        return te.PrimFunc.of(inputs, [stage]).fingerprint, sources, compute
+
+    def prepare(self, shape: Sequence[Dim], dtype: str, prepared: Prepared) -> tir.Buffer:
+        buffer = tir.Buffer(shape, dtype, "packed")
+        self.prepared[buffer] = prepared
+        return buffer
+
+    def finish(self) -> tuple[tir.Kernel, list[int | Prepared]]:
+        """The kernel, and what to pass for each of its inputs."""
+        body = self.builder.finish()
+        used = set(tir.buffers_of(body))
+        pick = {
+            tensor: tensor if tensor in used else self.flat[tensor]
+            for tensor in (*self.func.inputs, *self.func.outputs)
+        }
+        inputs: dict[tir.Buffer, int | Prepared] = {
+            pick[t]: i for i, t in enumerate(self.func.inputs) if pick[t] in used
+        }
+        inputs |= self.prepared
+        buffers = (*inputs, *(pick[tensor] for tensor in self.func.outputs))
+        return tir.Kernel(buffers, (*self.func.symbols, tir.THREADS), body, tuple(self.workspace)), list(
+            inputs.values()
+        )

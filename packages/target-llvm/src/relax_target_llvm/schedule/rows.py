@@ -1,0 +1,170 @@
+"""The general schedule: maps, windows, and reductions over rows. It takes any formula.
+
+Tasks share out the rows. What is the same for a whole row, reductions included, is computed once, and the
+row is then swept a vector at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from relax import dtypes, sym, tir
+from relax.lowering.nest import Nest, size_of, spread
+from relax.lowering.stage_kinds import cost, reductions
+from relax.sym import Dim
+from relax_target_llvm.machine import Machine
+from relax_target_llvm.schedule.tasks import chunked
+from relax_target_llvm.schedule.vectors import Vectors, adjacent, strides
+from relax_target_llvm.statements import define
+
+_PIECE = 1024
+"""A long last axis is cut into pieces of this many elements, so that even one row keeps all threads busy."""
+
+
+def _has_ragged_reduction(nest: Nest) -> bool:
+    """Whether the length of a reduction could differ from lane to lane."""
+    found = reductions(nest.value)
+    vectorised = {*nest.axes[-1:], *(node.axes[-1] for node in found)}
+    return any(vectorised & sym.free_vars(*node.dims) for node in found)
+
+
+def _row_rank(nest: Nest) -> int | None:
+    """How many leading axes the reductions that run along the lanes depend on, if there are any."""
+    ranks = []
+    for node in reductions(nest.value):
+        used = [position for position, axis in enumerate(nest.axes) if axis in node.vars]
+        rank = max(used, default=-1) + 1
+        if rank == len(nest.axes) > 0:
+            across, along = adjacent(node, nest.axes[-1]), adjacent(node.args[0], node.axes[-1])
+            short = isinstance(node.dims[-1], int) and node.dims[-1] < 8
+            if across >= along or short:
+                return None
+        ranks.append(rank)
+    return max(ranks, default=None)
+
+
+def _work(expr: tir.Expr, axes: Sequence[sym.Var], width: int) -> Dim:
+    """About how many instructions `expr` takes for all values of `axes`."""
+    size = size_of(axes)
+    total = size * (cost(expr) + 3)
+    for node in reductions(expr):
+        fixed = not any(
+            getattr(var, "extent", None) is not None or var is tir.FROM_DATA
+            for var in sym.free_vars(*node.dims)
+        )
+        terms = size_of(node.axes) if fixed else 16
+        total += terms * (cost(node) + 2) * (size if node.vars & set(axes) else 1)
+    return total // width + 8
+
+
+def schedule_rows(builder: tir.Builder, nest: Nest, machine: Machine) -> None:
+    """Write the loops of a flattened nest."""
+    nest = nest.merged()
+    width = 1 if _has_ragged_reduction(nest) else machine.lanes()
+    rank = _row_rank(nest)
+    if rank is None and nest.axes and width > 1:
+        last, plain = nest.axes[-1], not reductions(nest.value)
+        short = isinstance(last.extent, int) and last.extent <= width // 4
+        if (
+            plain
+            and short
+            and len(nest.axes) > 1
+            and adjacent(nest.value, last) < 0
+            and cost(nest.value) < 12
+        ):
+            width, rank = 1, len(nest.axes) - 2  # a gather of so few lanes is slower than scalar loads
+        elif plain and (other := _transposed_axis(nest)) is not None:
+            _transposing(builder, nest, other, width)
+            return
+    if rank is None and nest.axes and sym.bounds(tir.extent_of(nest.axes[-1]))[1] > _PIECE:
+        _in_pieces(builder, nest, width)
+        return
+    rank = max(len(nest.axes) - 1, 0) if rank is None else rank
+    outer, inner = nest.axes[:rank], nest.axes[rank:]
+    rows = size_of(outer) * sym.minimum(size_of(inner), 1)
+    with (
+        chunked(builder, rows, _work(nest.value, inner, width)) as row,
+        Vectors.open(builder, width) as vectors,
+    ):
+        rewriter = tir.Rewriter(spread(outer, row))
+        _sweep(vectors, rewriter(nest.place), rewriter(nest.value), inner)
+
+
+def _sweep(
+    vectors: Vectors, place: tir.Expr, value: tir.Expr, axes: Sequence[sym.Var], count: Dim | None = None
+) -> None:
+    if not axes:
+        vectors.store(place, value)
+        return
+    value = vectors.hoisted(value, axes)
+
+    def body(index: Dim) -> None:
+        rewriter = tir.Rewriter({axes[0]: index})
+        _sweep(vectors, rewriter(place), rewriter(value), axes[1:])
+
+    extent = tir.extent_of(axes[0]) if count is None else count
+    if len(axes) > 1:
+        vectors.repeat(extent, body)
+    else:
+        vectors.sweep(extent, body, 64 if reductions(value) else 4 * cost(value) + 8)
+
+
+def _in_pieces(builder: tir.Builder, nest: Nest, width: int) -> None:
+    *outer, last = nest.axes
+    length = tir.extent_of(last)
+    piece = _PIECE if not reductions(nest.value) else 4 * width
+    pieces, column = define(builder, sym.ceildiv(length, piece), "pieces"), sym.Var("column", extent=piece)
+    work = _work(nest.value, [sym.Var("column", extent=sym.minimum(length, piece))], width)
+    if reductions(nest.value):
+        work *= piece // width
+    with chunked(builder, size_of(outer) * pieces, work) as item, Vectors.open(builder, width) as vectors:
+        start = item % pieces * piece if outer else item * piece
+        whole = sym.exact_quotient(length, width)
+        count = (
+            define(builder, sym.minimum(length - start, piece), "count")
+            if whole is None
+            else (define(builder, sym.minimum(whole - start // width, piece // width), "vectors") * width)
+        )
+        rewriter = tir.Rewriter({**spread(outer, item // pieces), last: start + column})
+        _sweep(vectors, rewriter(nest.place), rewriter(nest.value), [column], count)
+
+
+def _transposed_axis(nest: Nest) -> sym.Var | None:
+    """An axis along which all loads are adjacent, when none is along the last."""
+    *others, last = nest.axes
+    across = strides(nest.value, last)
+    if dtypes.itemsize(nest.value.dtype) != 4 or not across or adjacent(nest.value, last) > -len(across):
+        return None
+    for axis in reversed(others):
+        along = strides(nest.value, axis)
+        if (
+            along
+            and adjacent(nest.value, axis) == len(along)
+            and min(sym.bounds(tir.extent_of(a))[1] for a in (axis, last)) >= 4
+        ):
+            return axis
+    return None
+
+
+def _transposing(builder: tir.Builder, nest: Nest, axis: sym.Var, width: int) -> None:
+    last = nest.axes[-1]
+    outer = [other for other in nest.axes[:-1] if other is not axis]
+    height, length = tir.extent_of(axis), tir.extent_of(last)
+    bands = define(builder, sym.ceildiv(height, width), "bands")
+    with (
+        chunked(builder, size_of(outer) * bands, length * 8) as item,
+        Vectors.open(builder, width) as vectors,
+    ):
+        start, fixed = item % bands * width, spread(outer, item // bands)
+        rows = (
+            width
+            if sym.same(height % width, 0)
+            else define(builder, sym.minimum(height - start, width), "rows")
+        )
+
+        def at(expr: tir.Expr, row: Dim, column: Dim) -> tir.Expr:
+            return tir.substitute(expr, {**fixed, axis: start + row, last: column})
+
+        vectors.transposing(
+            rows, length, nest.value.dtype, lambda *i: at(nest.value, *i), lambda *i: at(nest.place, *i)
+        )

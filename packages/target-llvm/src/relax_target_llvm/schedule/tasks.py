@@ -1,0 +1,34 @@
+"""Dividing work among threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from relax import sym, tir
+from relax.sym import Dim
+from relax_target_llvm.statements import define
+
+_GRAIN = 4096
+"""The instructions, about a microsecond of them, below which handing work to another thread does not pay."""
+_PER_THREAD = 4
+"""More tasks than threads let a thread that falls behind be relieved."""
+
+
+@contextmanager
+def chunked(builder: tir.Builder, count: Dim, work: Dim, thread: sym.Var | None = None) -> Iterator[Dim]:
+    """A parallel loop over `count` items of about `work` instructions each, some of them to a task."""
+    count = define(builder, count, "items")
+    most = sym.minimum(count * work // _GRAIN + 1, tir.THREADS * _PER_THREAD, count)
+    tasks = define(builder, sym.minimum(most, sym.maximum(most // tir.THREADS, 1) * tir.THREADS), "tasks")
+    with builder.parallel([tasks], thread) as (task,):
+        first, size = share(builder, count, tasks, task)
+        with builder.loop(size) as item:
+            yield first + item
+
+
+def share(builder: tir.Builder, total: Dim, parts: Dim, part: Dim) -> tuple[Dim, Dim]:
+    """Where one of `parts` nearly equal pieces of `total` starts, and its size."""
+    size, extra = define(builder, total // parts, "size"), define(builder, total % parts, "extra")
+    first = define(builder, part * size + sym.minimum(part, extra), "first")
+    return first, define(builder, size + sym.minimum(sym.maximum(extra - part, 0), 1), "count")
