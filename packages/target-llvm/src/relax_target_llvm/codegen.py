@@ -62,6 +62,7 @@ def assembly(text: str, machine: Machine) -> str:
 def runtime_text(machine: Machine) -> str:
     """The thread pool and the kernel loop, for this machine."""
     name, parameter, argument = _SPIN_HINTS[machine.arch]
-    hint = f"declare void @{name}({parameter})\ndefine internal void @spin_hint() #0 {{\n  call void @{name}({argument})\n  ret void\n}}"
+    body = f"call void @{name}({argument})\nret void"
+    hint = f"declare void @{name}({parameter})\ndefine internal void @spin_hint() #0 {{\n{body}\n}}"
     source = resources.files("relax_target_llvm").joinpath("runtime.ll").read_text()
     return "\n".join([source, hint, function_attributes(machine), ""])

@@ -128,7 +128,8 @@ def describe(options: Mapping[str, str]) -> Machine:
         levels = [level for level in cpus.values() if name in level]
         if not levels:
             raise CompileError(
-                f"unknown feature {change!r} in -mattr. Known: {', '.join(sorted(set().union(*cpus.values())))}"
+                f"unknown feature {change!r} in -mattr. "
+                f"Known: {', '.join(sorted(set().union(*cpus.values())))}"
             )
         if change.startswith("-"):
             kept = (level for level in cpus.values() if level <= features and name not in level)

@@ -57,7 +57,7 @@ def _check_host(meta: dict[str, Any]) -> None:
         )
     if missing := sorted(set(meta["features"]) - host_features()):
         raise DeviceError(
-            f"this code needs {', '.join(missing)}, which this CPU lacks; compile it here, or for an older -mcpu"
+            f"this code needs {', '.join(missing)}, which this CPU lacks; compile for an older -mcpu"
         )
 
 

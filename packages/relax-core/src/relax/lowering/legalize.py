@@ -7,6 +7,7 @@ from typing import Any
 
 from relax import ir, sym, te
 from relax.ir.infer import bind_arguments
+from relax.ir.rewrite import callees
 from relax.lowering.storage import inlined, plan_storage
 from relax.lowering.tracing import (
     Tracer,
@@ -177,11 +178,12 @@ def split_kernels(mod: ir.IRModule, ctx: PassContext) -> ir.IRModule:
             return None
         func, args = kernel_of(call, mod.functions), kernel_operands(call)
         if func not in known:
-            emitter.functions.pop(str(call.args[0]), None)
-            known[func] = split(emitter, func, str(call.args[0]))
+            known[func] = split(emitter, func, str(call.args[0]).removeprefix("fused_"))
         shapes = [shape_of_type(ty) for ty in (*(arg.ty for arg in args), *fields_of(call.ty_args[0]))]
         with te.tracing():  # the pieces have the same inputs and guards, so their calls repeat these checks
             values = func.bind(shapes, kernel_scalars(call))
         return emit_pieces(emitter, func, known[func], args, values, isinstance(call.ty, ir.TupleType))
 
-    return ir.rewrite_module(mod, lambda func: visit)
+    result = ir.rewrite_module(mod, lambda func: visit)
+    called = {name for func in result.functions.values() for name in callees(func)}
+    return result.with_functions({n: f for n, f in result.functions.items() if f not in known or n in called})

@@ -84,7 +84,7 @@ class ExpressionWriter(Writer):
         return self.fresh[key]
 
     def _peeled(self, dim: Dim) -> tuple[Dim, Dim]:
-        """`dim` as a part that outer scopes can compute, and the rest: the constant, or the innermost terms."""
+        """`dim` as a part for outer scopes to compute, and the rest: the constant, or the innermost terms."""
         terms = sym.terms_of(dim)
         if () in terms:
             return dim - terms[()], terms[()]

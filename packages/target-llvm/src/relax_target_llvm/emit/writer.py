@@ -222,7 +222,7 @@ class Writer:
         then: Callable[[], Value | None],
         otherwise: Callable[[], Value | None] = lambda: None,
     ) -> Value:
-        """Run one of two pieces of code. If they give values, which must have one type, the result is that."""
+        """Run one of two pieces of code. If they give values, of one type, the result is that."""
         tag, sides, results = self.name("if"), [], []
         for label, write in (("then", then), ("else", otherwise)):
             with self.inner() as lines:
@@ -230,7 +230,8 @@ class Writer:
             sides += [
                 f"{tag[1:]}.{label}:",
                 *lines,
-                f"  br label {tag}.{label}.end\n{tag[1:]}.{label}.end:\n  br label {tag}",
+                f"  br label {tag}.{label}.end",
+                f"{tag[1:]}.{label}.end:\n  br label {tag}",
             ]
         self.extend(f"  br {cond}, label {tag}.then, label {tag}.else", sides, f"{tag[1:]}:")
         a, b = results

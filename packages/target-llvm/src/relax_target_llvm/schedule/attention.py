@@ -7,6 +7,7 @@ tile, an exact softmax over each whole row, and the weighted values by the tile 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from relax import sym, tir
 from relax.lowering.nest import Attention, size_of, spread
@@ -97,7 +98,7 @@ class _Schedule:
                 top = (turn * parts + part) * _STRIP
                 self._strip(top, define(b, sym.minimum(height - top, _STRIP), "rows"))
 
-    def _at(self, expr: tir.Expr, indices: dict[sym.Var | tir.Expr, Dim | tir.Expr]) -> tir.Expr:
+    def _at(self, expr: tir.Expr, indices: dict[Any, Any]) -> tir.Expr:
         return tir.substitute(expr, {**self.fixed, **indices})
 
     def _pack(self, packed: tir.Buffer, tile: Tile, source: tir.Expr, k: sym.Var, n: sym.Var) -> None:

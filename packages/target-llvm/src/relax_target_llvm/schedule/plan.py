@@ -55,7 +55,7 @@ class Plan:
     def known(
         self, expr: tir.Expr, axes: Sequence[sym.Var]
     ) -> tuple[str, tuple[int, ...], Callable[[Mapping[int, Array]], Array]]:
-        """A key for `expr` over `axes`, the inputs that it reads, and a function that computes it from them."""
+        """A key for `expr` over `axes`, the inputs that it reads, and a function that computes it."""
         stage = te.Computed(tuple(axes), expr, "known")
         sources = tuple(position for position, tensor in enumerate(self.func.inputs) if tensor in expr.reads)
         inputs = [self.func.inputs[position] for position in sources]

@@ -73,7 +73,7 @@ class Vectors:
         value: Callable[[Dim, Dim], tir.Expr],
         place: Callable[[Dim, Dim], tir.Expr],
     ) -> None:
-        """Store `value(row, column)`, whose loads are adjacent along rows, at places adjacent along columns."""
+        """Store `value(row, column)`, whose loads run along rows, at places that run along columns."""
         b, width = self.builder, self.width
         tile = b.local((width, width), dtype, "tile")
 
@@ -100,7 +100,7 @@ class Vectors:
             with self.builder.when(self.lane < count):
                 yield
 
-    def hoisted(self, expr: tir.Expr, inner: Iterable[sym.Var]) -> tir.Expr:
+    def hoisted(self, expr: tir.Expr, inner: Iterable[sym.Var | tir.Register]) -> tir.Expr:
         """Compute here all of `expr` that does not depend on the axes `inner`, and return what is left."""
         expr, inner = self._reduced(expr, set(inner)), set(inner)
         fixed: dict[tir.Expr, tir.Expr] = {}
@@ -115,7 +115,7 @@ class Vectors:
                 stack += node.args[:1] if lazy else tir.children(node)
         return tir.substitute(expr, {old: new for old, new in fixed.items() if old is not new})
 
-    def _reduced(self, expr: tir.Expr, inner: set[sym.Var]) -> tir.Expr:
+    def _reduced(self, expr: tir.Expr, inner: set[sym.Var | tir.Register]) -> tir.Expr:
         """Run the reductions that `expr` always needs, and that depend on no open axis."""
         found = reductions(expr)
         if not found:
@@ -228,7 +228,7 @@ class Vectors:
 
 
 def strides(expr: tir.Expr, axis: sym.Var) -> list[Dim | None]:
-    """The stride along `axis` of each load in `expr` that depends on it; None where there is no one stride."""
+    """The stride along `axis` of each load in `expr` that depends on it, where it has one."""
     loads = (node for node in tir.nodes(expr) if isinstance(node, tir.Load) and axis in node.vars)
     return [sym.stride_of(load.offset, axis) for load in loads]
 
