@@ -108,3 +108,29 @@ def test_modules_stay_well_formed(flat):
     ir.check_well_formed(result)
     assert signatures(result["main"]) == ["multiply_exp_", "multiply_nn.relu_"]
     assert len(result["main"].body.bindings) == 2
+
+
+def test_a_matched_function_stays_inside():
+    p, q = relax.var("p", ("n", 4)), relax.var("q", ("n", 4))
+    inner = ir.Function([p, q], p * q)
+    u, v = wildcard(), wildcard()
+    (call,) = lifted((dpl.FunctionPattern([u, v], u * v)(a, b) + wildcard()).partition(inner(X, Y) + Z))[1:]
+    assert (call.args, call.op.attrs["PartitionedFromPattern"]) == ((X, Y, Z), "multiply_FunctionCall_add_")
+
+
+def test_effects_checks_and_block_borders_end_a_match():
+    builder = relax.BlockBuilder()
+    with builder.function("main", [X], pure=False):
+        with builder.dataflow():
+            earlier = builder.emit_output(op.exp(op.tanh(X)))
+        checked = builder.match_cast(op.exp(X), relax.TensorType((3, 4)))
+        effect = builder.emit(relax.call_packed("noise", X, sinfo_args=X.ty))
+        builder.emit_func_output([-earlier, -checked, -effect, -op.exp(X)])
+    result = is_op("negative")(wildcard()(None)).partition(builder.get())
+    ir.check_well_formed(result)
+    names = [
+        call.op.attrs["PartitionedFromPattern"]
+        for call in lifted(result["main"])
+        if hasattr(call.op, "attrs")
+    ]
+    assert names == ["exp_negative_"]

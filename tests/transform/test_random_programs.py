@@ -30,7 +30,7 @@ def test_each_pass_alone(name):
     for seed in random.Random(name).sample(range(40), 3):
         case = case_of(seed)
         digest, functions = ir.structural_hash(case.mod), dict(case.mod.functions)
-        result = Sequential([make(name)])(case.mod)
+        result = make(name)(case.mod)
         assert (ir.structural_hash(case.mod), dict(case.mod.functions)) == (digest, functions)
         with PassContext(opt_level=0):
             case.check("numpy", result)

@@ -261,6 +261,11 @@ class Op(Expr):
         if name not in Op._registry and name in plugins.operators():
             plugins.operators()[name]  # importing it registers it
         if name not in Op._registry:
+            alias: object = importlib.import_module("relax.op")  # a second spelling, such as nn.leaky_relu
+            for part in name.split("."):
+                alias = getattr(alias, part, None)
+            if isinstance(alias, Op):
+                return alias
             raise IRError(f"there is no operator '{name}'{plugins.suggestion(name, Op._registry)}")
         return Op._registry[name]
 

@@ -57,6 +57,8 @@ def _has_shape(ty: ir.TensorType, shape: tuple[Any, ...]) -> bool:
 
 
 def _attribute(value: ir.Expr, name: str, caller: ir.Call | None) -> Any:
+    if name == "kernel_size" and isinstance(value, ir.Call) and value.attrs.get(name) is None:
+        return _kernel_size(value)
     if isinstance(value, ir.Call | ir.Function) and name in value.attrs:
         return value.attrs[name]
     call = value if isinstance(value, ir.Call) else caller
@@ -72,7 +74,7 @@ def _attribute(value: ir.Expr, name: str, caller: ir.Call | None) -> Any:
         and parameter.default is not parameter.empty
     ):
         return parameter.default
-    return _kernel_size(value) if name == "kernel_size" else _MISSING
+    return _MISSING
 
 
 def _kernel_size(call: ir.Call) -> Any:
@@ -87,6 +89,8 @@ def _kernel_size(call: ir.Call) -> Any:
 def _same_attribute(name: str, wanted: Any, found: Any) -> bool:
     if name in ("axis", "axes"):
         wanted, found = (value if isinstance(value, tuple) else (value,) for value in (wanted, found))
+    elif name == "pad_width":  # pairs, or the same numbers in a row
+        wanted, found = (tuple(np.array(value, object).flat) for value in (wanted, found))
     elif name in _PER_AXIS:
         wanted, found = (value if isinstance(value, tuple) else (value,) for value in (wanted, found))
         # Padding for both ends repeats the padding that is given for one.

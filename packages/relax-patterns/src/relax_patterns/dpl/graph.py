@@ -7,14 +7,13 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from relax import ir
+from relax.ir.emitter import is_inline
 from relax.ir.traversal import children
-
-_SEALS = ("PartitionedFromPattern", "Composite", "Codegen", "Primitive", "SkipOptimization")
 
 
 def is_sealed(expr: object) -> bool:
     """Whether `expr` is a function whose body is closed to rewriting."""
-    return isinstance(expr, ir.Function) and any(seal in expr.attrs for seal in _SEALS)
+    return isinstance(expr, ir.Function) and (is_inline(expr) or bool(expr.attrs.get("SkipOptimization")))
 
 
 def operands_of(expr: ir.Expr) -> Sequence[ir.Expr]:

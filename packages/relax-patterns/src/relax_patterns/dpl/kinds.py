@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from relax import ir, op, sym, te, tir
-from relax.errors import RelaxError
 from relax.te.broadcasting import broadcast_indices
 from relax.te.tensor import Computed, Written, stages
 from relax.tir.rewrite import nodes
@@ -43,8 +42,11 @@ def kind_of(operator: ir.Op, call: ir.Call | None) -> OpPatternKind:
     # Tensors of free sizes come first: the sizes of one call can make a matmul look like a product.
     shapes = () if call is None else tuple(a.ty if isinstance(a, ir.ShapeExpr) else None for a in call.args)
     kind = _probe(operator, ir.Attrs() if call is None else call.attrs, shapes)
-    if kind is None and call is not None and call.ty is not None:
-        kind = _classify(operator, call)
+    if call is not None and call.ty is not None:
+        # Free sizes can also hide the work: `squeeze` finds no axis to remove.
+        reshapes = call.args and getattr(call.ty, "dims", None) != getattr(call.args[0].ty, "dims", None)
+        if kind is None or (kind is K_ELEMWISE and reshapes):
+            kind = _classify(operator, call)
     return K_OPAQUE if kind is None else kind
 
 
@@ -55,15 +57,16 @@ def _probe(
     parameters = operator.signature.parameters.values()
     if any(p.default is p.empty and p.name not in (*operator.operand_kinds, *attrs) for p in parameters):
         return None
-    for types in itertools.islice(_operand_types(operator, shapes), 64):
+    kinds = list(operator.operand_kinds.values())
+    required = [kind for kind in kinds if kind != "optional"]
+    for types in itertools.chain(_operand_types(required, shapes), _operand_types(kinds, shapes)):
         kind = _classify(operator, ir.Call(operator, [ir.Var("probe", ty) for ty in types], attrs))
         if kind is not None:
             return kind
     return None
 
 
-def _operand_types(operator: op.Operator[Any], shapes: tuple[ir.Type | None, ...]) -> Iterator[list[ir.Type]]:
-    kinds = [kind for kind in operator.operand_kinds.values() if kind != "optional"]
+def _operand_types(kinds: list[str], shapes: tuple[ir.Type | None, ...]) -> Iterator[list[ir.Type]]:
     given = [*shapes, *[None] * len(kinds)]
     for first, rest in itertools.chain(zip(_PROBES, _PROBES), itertools.permutations(_PROBES, 2)):
         types: list[ir.Type] = []
@@ -82,7 +85,7 @@ def _classify(operator: op.Operator[Any], call: ir.Call) -> OpPatternKind | None
         if any(isinstance(ty, ir.TensorType) and (ty.dims is None or ty.dtype is None) for ty in types):
             return None
         outputs = operator.trace(call).outputs
-    except RelaxError:
+    except Exception:  # a definition may fail in any way on operands that were only guessed
         return None
     tensors = stages(outputs)
     if any(isinstance(tensor, Written) for tensor in tensors):

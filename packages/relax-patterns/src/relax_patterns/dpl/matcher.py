@@ -156,8 +156,8 @@ class Matcher:
         operators, parts, args = pattern.root_operators, pattern.args, value.args
         if operators is not None and value.op not in operators:
             self.reject(pattern, value, "it calls {}", value.op)
-            if self.regroup and not _is_integer(value):
-                for regrouped in _regroupings(pattern, value.op_name):
+            for regrouped in _regroupings(pattern, value.op_name) if self.regroup else ():
+                if dtypes.is_float(getattr(value.ty, "dtype", None) or "float32"):
                     yield from self.visit(regrouped, expr)
             return
         swaps = parts is not None and value.op_name in _COMMUTATIVE and len(parts) == 2 == len(args)
@@ -309,12 +309,6 @@ def _inherited(pattern: p.DFPattern) -> Callable[..., Ways]:
         if base in _MEANINGS:
             return _MEANINGS[base]
     raise IRError(f"{kind.__name__} is not a kind of pattern; `pattern.where(predicate)` adds a condition")
-
-
-def _is_integer(call: ir.Call) -> bool:
-    return call.op_name in ("multiply", "divide") and not dtypes.is_float(
-        getattr(call.ty, "dtype", None) or "float32"
-    )
 
 
 def _operands_of(pattern: p.DFPattern, name: str) -> Sequence[p.DFPattern]:
