@@ -7,7 +7,7 @@ import numpy as np
 import relax
 from relax import plugins
 
-CPU_TARGETS = [name for name in ("numpy", "llvm") if name in plugins.targets()]
+CPU_TARGETS = [name for name in ("numpy", "llvm") if name in plugins.target_names()]
 
 
 def compiled(function, target):

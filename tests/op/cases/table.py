@@ -31,9 +31,17 @@ def floats(*shape, low=-2.0, high=2.0, dtype="float32"):
     return Input(shape, dtype, lambda rng, shape, sizes: rng.uniform(low, high, shape))
 
 
+def _draw_special(rng, shape, sizes):
+    return rng.choice(SPECIAL, shape)
+
+
+def is_special(x):
+    return x.draw is _draw_special
+
+
 def specials(*shape):
     """Floats with many ties, NaNs, infinities and zeros of both signs."""
-    return Input(shape, "float32", lambda rng, shape, sizes: rng.choice(SPECIAL, shape))
+    return Input(shape, "float32", _draw_special)
 
 
 def ints(*shape, low=-9, high=9, dtype="int32"):
