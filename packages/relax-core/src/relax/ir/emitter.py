@@ -36,8 +36,8 @@ from relax.ir.expr import (
     as_expr,
 )
 from relax.ir.module import BaseFunc, IRModule, function_type
-from relax.ir.traversal import flatten
-from relax.ir.types import Type, bound_symbols, forget, paired_dims
+from relax.ir.traversal import flatten, free_vars
+from relax.ir.types import FuncType, ObjectType, Type, bound_symbols, forget, paired_dims
 from relax.te import PrimFunc
 
 Visit: TypeAlias = "Callable[[Emitter, Binding], Expr | None]"
@@ -315,6 +315,9 @@ class Emitter:
         old, scope = binding.var, self.scope
         outer, self.origin = self.origin, old.origin or self.origin
         try:
+            if is_recursive(binding):
+                self._emit_recursive(old, binding.value)
+                return
             is_cast = isinstance(binding, MatchCast)
             value = self.operand(binding.value) if is_cast else self.normalize(binding.value)
             cast = self._type(binding.ty) if isinstance(binding, MatchCast) else None
@@ -343,6 +346,17 @@ class Emitter:
         finally:
             self.origin = outer
 
+    def _emit_recursive(self, old: Var, func: Any) -> None:
+        """Bind a function that calls itself, and so needs its variable before its body is emitted."""
+        stated = func.ret_ty or (old.ty.ret if isinstance(old.ty, FuncType) else None)
+        params = [self._type(param.ty or ObjectType()) for param in func.params]
+        ty = FuncType(params, stated and self._type(stated), func.is_pure)
+        var = old
+        if ty != old.ty or old in self._values or (isinstance(old, DataflowVar) and not self.scope.dataflow):
+            var = self.new_var(ty, old.name_hint, output=not isinstance(old, DataflowVar))
+            self.scope.images[old] = var
+        self.append(VarBinding(var, self.normalize_function(func)))
+
     def _rewritten(self, binding: Binding) -> Expr | None:
         # What `visit` builds is already in terms of the new function, so none of the old mappings apply.
         visit, substitution, images = self.visit, self.substitution, self.scope.images
@@ -353,6 +367,14 @@ class Emitter:
             return None if replacement is None else self.normalize(replacement)
         finally:
             self.visit, self.substitution, self.scope.images = visit, substitution, images
+
+
+def is_recursive(binding: Binding) -> bool:
+    return (
+        isinstance(binding.value, Function)
+        and not is_inline(binding.value)
+        and binding.var in free_vars(binding.value)
+    )
 
 
 def is_inline(expr: Expr) -> bool:

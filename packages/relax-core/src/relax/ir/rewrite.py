@@ -6,7 +6,19 @@ from collections.abc import Callable, Mapping, Sequence
 
 from relax import sym
 from relax.ir.emitter import Emitter, Visit, normal_function
-from relax.ir.expr import Binding, Call, Expr, Function, GlobalVar, If, MatchCast, SeqExpr, Var, VarBinding
+from relax.ir.expr import (
+    Binding,
+    Call,
+    Expr,
+    Function,
+    GlobalVar,
+    If,
+    MatchCast,
+    SeqExpr,
+    Var,
+    VarBinding,
+    as_seq,
+)
 from relax.ir.infer import bind_arguments, is_pure
 from relax.ir.module import IRModule, function_type
 from relax.ir.traversal import all_global_vars, post_order, used_vars
@@ -109,6 +121,9 @@ def remove_unused(func: Function) -> Function:
 
 def _is_check(binding: Binding) -> bool:
     value = binding.value
+    if isinstance(value, If):
+        branches = as_seq(value.true_branch), as_seq(value.false_branch)
+        return any(_is_check(inner) for branch in branches for inner in branch.bindings)
     return isinstance(binding, MatchCast) or (
         isinstance(value, Call) and getattr(value.op, "is_check", False)
     )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import zlib
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -175,6 +177,8 @@ class _Comparison:
                 stack.append((path, _LEAVE, len(self.undo)))
             if isinstance(a, ir.Function | ir.MatchCast | FuncType):
                 self.bind_symbols(a, b)
+            if isinstance(a, ir.Binding) and isinstance(a.value, ir.Function):  # it may call itself
+                self.pair(a.var, b.var)
             for key in reversed([key for key in left if key in right]):
                 x, y = left[key], right[key]
                 if key == "var" and isinstance(a, ir.Binding | ir.Let):
@@ -236,30 +240,46 @@ def assert_structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> 
     place = "".join(reversed(steps)).lstrip(".") or "the top"
     message = f"the two differ at {place}:\n  left:  {_describe(a)}\n  right: {_describe(b)}"
     if isinstance(lhs, IRModule | ir.Function) and type(lhs) is type(rhs):
-        sources = lhs.script(), rhs.script()
-        if all(source.count("\n") <= 200 for source in sources):
-            message += "\n\nleft:\n{}\nright:\n{}".format(*sources)
+        sources = lhs.script().splitlines(), rhs.script().splitlines()
+        lines = islice(difflib.unified_diff(*sources, "left", "right", lineterm=""), 60)
+        message += "\n\n" + "\n".join(lines)
     raise MismatchError(message)
 
 
 def structural_hash(node: Any, map_free_vars: bool = False) -> int:
     """A number that is the same for all that is structurally equal, in every process.
 
-    Variables count by their type alone, so `map_free_vars` makes no difference.
+    Free variables count by their type alone, so `map_free_vars` makes no difference.
     """
-    done: dict[int, tuple[Any, int]] = {}
-    root = _comparable(node)
+    return _hash(_comparable(node))
+
+
+def _hash(root: Any) -> int:
+    """A parameter counts by its position, and another variable by the value that it is bound to."""
+    params = root.params if isinstance(root, ir.Function) else ()
+    variables = {param: _hash((position, param.ty)) for position, param in enumerate(params)}
+    done: dict[int, tuple[Any, int]] = {}  # holding each node keeps its id from reuse
+
+    def value(node: Any) -> int:
+        return variables[node] if isinstance(node, ir.Var) and node in variables else done[id(node)][1]
+
     stack: list[tuple[Any, list[Any] | None]] = [(root, None)]
     while stack:
         top, parts = stack.pop()
         if id(top) in done:
             continue
-        if parts is None:
+        if isinstance(top, ir.Function) and top is not root:
+            done[id(top)] = top, _hash(top)
+        elif parts is None:
             named = {"ty": top.ty} if isinstance(top, ir.Var) else _parts(top) or {}
             parts = [*(named if isinstance(top, Mapping) else ()), *named.values()]
             stack += [(top, parts), *((part, None) for part in reversed(parts))]
-            continue
-        text = repr((_label(top), [done[id(part)][1] for part in parts]))
-        start = zlib.crc32(_bytes(top)) if isinstance(top, ir.Constant) else 0
-        done[id(top)] = top, zlib.crc32(text.encode(), start)  # holding `top` keeps its id from reuse
-    return done[id(root)][1]
+        else:
+            text = repr((_label(top), list(map(value, parts))))
+            done[id(top)] = (
+                top,
+                zlib.crc32(text.encode(), zlib.crc32(_bytes(top)) if isinstance(top, ir.Constant) else 0),
+            )
+            if isinstance(top, ir.Binding):
+                variables[top.var] = value(top)
+    return value(root)

@@ -6,7 +6,7 @@ from typing import Any
 
 from relax.ir import expr as ir
 from relax.ir.builder import BlockBuilder
-from relax.ir.emitter import normal_function
+from relax.ir.emitter import is_recursive, normal_function
 from relax.ir.module import IRModule
 from relax.ir.rewrite import rewrite_bindings
 from relax.ir.types import covers
@@ -221,7 +221,9 @@ class PyExprMutator(_Functor):
         if value is not self._finished and value is not binding.value:
             value = self.builder_.normalize(value)
         self.builder_.origin = outer
-        var = self._rebound(binding.var, None if value is binding.value else value.ty)
+        var = self._rebound(
+            binding.var, None if value is binding.value or is_recursive(binding) else value.ty
+        )
         same = var is binding.var and value is binding.value
         self.builder_.append(binding if same else ir.VarBinding(var, value))
 

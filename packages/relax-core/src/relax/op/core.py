@@ -85,6 +85,7 @@ def call_tir(
     tir_vars: Sequence[Dim] | ir.Expr | None = None,
     *,
     out_sinfo: ir.Type | Sequence[ir.Type] | None = None,
+    attrs: Mapping[str, Any] | None = None,
 ) -> ir.Call:
     """Run the kernel `func` on `args`, into new tensors of `out_ty`. `tir_vars` are its scalars."""
     ty = destination_type("call_tir", out_sinfo if out_ty is None else out_ty)
@@ -95,7 +96,7 @@ def call_tir(
         operands.append(tir_vars)
     elif tir_vars:
         operands.append(ir.ShapeExpr(tir_vars))
-    return ir.Call(CALL_TIR, operands, ty_args=[ty])
+    return ir.Call(CALL_TIR, operands, attrs, [ty])
 
 
 def call_tir_with_grad(

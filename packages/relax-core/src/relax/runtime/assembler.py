@@ -8,9 +8,9 @@ from typing import TypeAlias
 from relax import ir, sym, te
 from relax.errors import CompileError, DTypeError, IRError, RelaxError
 from relax.ir.expr import as_seq
-from relax.ir.types import bound_symbols
+from relax.ir.types import bound_symbols, paired_dims
 from relax.lowering.stage_kinds import is_reshape
-from relax.lowering.tracing import kernel_of, kernel_operands, kernel_scalars, shape_of_type
+from relax.lowering.tracing import is_concrete, kernel_of, kernel_operands, kernel_scalars, shape_of_type
 from relax.op.core import CALL_TIR, CHECK_SIZES, SHAPE_OF, checked_condition, fields_of
 from relax.op.definition import Operator
 from relax.op.external import INVOKE_CLOSURE, INVOKE_PURE_CLOSURE
@@ -126,8 +126,7 @@ class _Function:
         value = binding.value
         if isinstance(binding, ir.MatchCast):
             if value.ty is None or not _implies(value.ty, binding.ty):
-                label = binding.var.origin[0] if binding.var.origin else str(value)
-                self.match([self.operand(value)], [binding.ty], [f"'{label}'"])
+                self.cast(value, binding.ty, binding.var.origin[0] if binding.var.origin else str(value))
             return self.value(value)
         if isinstance(value, ir.If):
             return self.branch(value, tail=False)
@@ -136,6 +135,32 @@ class _Function:
         if isinstance(value, ir.Function):
             return self.closure(value, binding.var)
         return self.value(value)
+
+    def cast(self, value: ir.Expr, ty: ir.Type, label: str) -> None:
+        sized = (
+            is_concrete(value.ty)
+            and isinstance(ty, ir.TensorType | ir.ShapeType)
+            and ty.symbols <= self.symbols
+        )
+        pairs = paired_dims(value.ty, ty) if value.ty and sized else None
+        if pairs is None:
+            # Naming a formula of known symbols needs no kernel's result, so it goes before the open run.
+            passed = (
+                isinstance(value, ir.ShapeExpr | ir.PrimValue)
+                and self.code
+                and isinstance(self.code[-1], OpenSegment)
+            )
+            resumed = [self.code.pop()] if passed else []
+            self.match([self.operand(value)], [ty], [f"'{label}'"])
+            self.code += resumed
+        else:  # only sizes that have values are compared, which needs no break in the run of kernels
+            cond = sym.all_of(sym.equal(a, b) for a, b in pairs if a is not None and b is not None)
+            self.guard(cond, f"'{label}' must be {ty}, but is {value.ty}")
+
+    def guard(self, cond: sym.Truth, message: str) -> None:
+        if (cond := sym.simplify(cond)) is not True:
+            cond = cond if isinstance(cond, sym.Cond) else sym.Cond("<", 0, 0)
+            self.segment().guards.setdefault(cond, te.Guard(cond, message))
 
     def value(self, expr: ir.Expr) -> _Value:
         match expr:
@@ -226,9 +251,7 @@ class _Function:
         if isinstance(call.op, Operator):
             raise CompileError(f"the operator {call.op} was not lowered; the pipeline needs LegalizeOps")
         if call.op is CHECK_SIZES:
-            if (cond := sym.simplify(checked_condition(call))) is not True:
-                cond = cond if isinstance(cond, sym.Cond) else sym.Cond("<", 0, 0)
-                self.segment().guards.setdefault(cond, te.Guard(cond, call.attrs.message))
+            self.guard(checked_condition(call), call.attrs.message)
             return ()
         if call.op is SHAPE_OF and isinstance(call.ty, ir.ShapeType) and call.ty.known is not None:
             return vm.Dims(call.ty.known)
@@ -271,9 +294,7 @@ class _Function:
         sources = list(map(self.value, args))
         segment = self.segment()
         for guard in guards:
-            segment.guards.setdefault(
-                guard.cond, te.Guard(guard.cond, f"{_label(call, var)}: {guard.message}")
-            )
+            self.guard(guard.cond, f"{_label(call, var)}: {guard.message}")
         results: list[_Value]
         if is_reshape(func) and isinstance(args[0].ty, ir.TensorType):
             source = sources[0]

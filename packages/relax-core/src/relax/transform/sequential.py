@@ -45,8 +45,9 @@ class Sequential(Group):
     def __call__(self, mod: ir.IRModule) -> ir.IRModule:
         ctx = PassContext.current()
         plan = self.plan(ctx)
+        if isinstance(mod, ir.IRModule):  # first, since normalising hides some faults
+            ir.check_well_formed(mod)
         mod = normalized_input(mod, self)
-        ir.check_well_formed(mod)
         result = _run(plan, mod, ctx)
         if result is not mod and not ctx.debug:
             try:

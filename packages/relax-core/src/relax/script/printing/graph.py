@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relax import ir, sym
+from relax.dtypes import is_float
 from relax.errors import UnsupportedError
 from relax.ir.emitter import is_inline
+from relax.op.core import CHECK_SIZES, checked_condition
 from relax.op.definition import Operator
 from relax.script.namespaces import spells
 from relax.script.printing.spelling import Lines, Names, Symbols, literal, number, quote, tuple_of
@@ -136,7 +138,12 @@ class GraphPrinter:
         data, dtype = constant.data, constant.dtype
         if 0 < data.size <= _MOST_LISTED:
             values = (data.astype(np.float32) if dtype == "bfloat16" else data).tolist()
-            if np.array(values, data.dtype).tobytes() == data.tobytes():  # a NaN may have bits of its own
+            plain = (
+                np.where(values != np.array(values), np.copysign(np.nan, values), values)
+                if is_float(dtype)
+                else values
+            )
+            if np.array(plain, data.dtype).tobytes() == data.tobytes():  # a NaN may have bits of its own
 
                 def listed(item: Any) -> str:
                     return (
@@ -156,9 +163,9 @@ class GraphPrinter:
             return f"R.{op.name}({', '.join(self.operator_arguments(op, call))})"
         name = "call_packed" if isinstance(op, ir.ExternFunc) else call.op_name
         if name in _BUILTINS and (arguments := _BUILTINS[name](self, call)) is not None:
-            return (
-                f"R.{'call_tir_with_grad' if 'te_grad_name' in call.attrs else name}({', '.join(arguments)})"
-            )
+            return f"R.{name}({', '.join(arguments)})"
+        if call.op is CHECK_SIZES:
+            return f"R.check_sizes({self.symbols.dim(checked_condition(call))}, {quote(call.attrs.message)})"
         head, args = quote(op.name) if isinstance(op, ir.Op) else self.expr(op), self.each(call.args)
         if isinstance(op, ir.Var | ir.GlobalVar | ir.Function) and not call.attrs and not call.ty_args:
             return f"{head}({', '.join(args)})"
@@ -257,14 +264,12 @@ def _plain(printer: GraphPrinter, call: ir.Call) -> list[str] | None:
 
 
 def _into_outputs(printer: GraphPrinter, call: ir.Call) -> list[str] | None:
-    if set(call.attrs) not in (set(), {"te_grad_name", "te_grad_kwargs"}) or not isinstance(
-        call.args[1], ir.Tuple
-    ):
+    if not isinstance(call.args[1], ir.Tuple) or (call.attrs and call.op_name != "call_tir"):
         return None
     func = printer.expr(call.args[0]) if call.op_name == "call_tir" else _callee(printer, call.args[0])
     arguments = [func, printer.expr(call.args[1]), f"out_ty={printer.type(call.ty_args[0])}"]
     arguments += [f"tir_vars={text}" for text in printer.each(call.args[2:])]
-    return arguments + [f"{name}={printer.attribute(value)}" for name, value in call.attrs.items()]
+    return [*arguments, f"attrs={printer.attribute(call.attrs)}"] if call.attrs else arguments
 
 
 def _format(printer: GraphPrinter, template: ir.Expr) -> str:
