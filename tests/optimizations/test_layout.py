@@ -159,3 +159,14 @@ def test_random_networks_through_the_pipeline(seed):
 def test_bad_layouts(layouts, message):
     with pytest.raises(PassError, match=message):
         transform.ConvertLayout(layouts)
+
+
+def test_transposes_of_the_model_cancel_too():
+    def body(x):
+        x = op.permute_dims(
+            op.nn.layer_norm(op.permute_dims(conv(x), [0, 2, 3, 1]), None, None), [0, 3, 1, 2]
+        )
+        mixed = op.permute_dims(conv(x, groups=4), [0, 2, 3, 1]) @ weights(4, 4)
+        return conv(x + op.permute_dims(mixed, [0, 3, 1, 2]) * weights(4, 1, 1))
+
+    assert counts(optimized(module(body, IMAGE), "AlterOpLayout", "FoldConstant"))["permute_dims"] == 2

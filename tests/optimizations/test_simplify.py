@@ -153,7 +153,11 @@ def _random_view(rng, x):
         return op.broadcast_to(op.expand_dims(x, axis), [*shape[:axis], rng.choice([1, 2]), *shape[axis:]])
     if choice == 5:
         return rng.choice(
-            [op.repeat(x, 2, axis), cut(x, axis, rng.choice([0, 1, -2]), rng.choice([None, 3, -1]))]
+            [
+                op.repeat(x, 2, axis),
+                op.tile(x, [2] + [1] * axis),
+                cut(x, axis, rng.choice([0, 1, -2]), rng.choice([None, 3, -1])),
+            ]
         )
     return op.reshape(x, rng.sample(shape, len(shape)))
 
@@ -169,7 +173,7 @@ def test_random_chains_of_views(seed):
 
     mod = module(body, tensor(*rng.choices([1, 2, 4, 6, n, b], k=3)))
     found = optimized(mod, "SimplifyExpr", sizes={"n": rng.choice([1, 5])}, tolerance=0)
-    assert len(calls(found)) <= len(calls(mod))
+    assert len(calls(found)) - counts(found)["check_sizes"] <= len(calls(mod))
 
 
 ROOT_2, SLOPE = math.sqrt(2), math.sqrt(2 / math.pi)
@@ -252,3 +256,46 @@ def test_zero_padding_joins_the_convolution(widths, options, folds):
         return op.nn.conv2d(op.nn.pad(x, widths, **options), weights(4, 3, 3, 3), strides=2, padding=(1, 0))
 
     assert ("nn.pad" not in counts(simplified(body, tensor(b, 3, n, 6)))) == folds
+
+
+@pytest.mark.parametrize(
+    ("indices", "becomes_slice"),
+    [(2, True), (-1, True), ([1, 2, 3], True), ([[-3], [-2]], True), ([-1, 0], False), ([2, 1], False)],
+)
+def test_constant_indices(indices, becomes_slice):
+    found = simplified(lambda x: op.take(x, ir.const(indices), 1), tensor(n, 6))
+    assert ("take" not in counts(found)) == becomes_slice
+
+
+@pytest.mark.parametrize("token", [0, -1])
+def test_only_the_rows_that_are_used_are_computed(token):
+    def body(x):
+        hidden = op.nn.gelu(op.nn.rms_norm(x, None) @ weights(6, 9) + weights(9)) @ weights(9, 6)
+        return op.take(op.nn.layer_norm(hidden + x, None, None), ir.const(token), 1)
+
+    mod = module(body, tensor(b, n, 6))
+    found = optimized(mod, "SimplifyExpr")
+    assert [call.shape[1] for call in calls(found, "matmul")] == [1, 1]
+    with pytest.raises(ShapeError):
+        run(found, inputs_for(mod, {"n": 0}))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: cut(op.nn.layer_norm(x @ weights(6, 3), None, None, [1, 2]), 1, 0, 1),
+        lambda x: (cut(y := x @ weights(6, 3), 1, 0, 1), y),
+        lambda x: cut(x @ op.permute_dims(x, [0, 2, 1]), 1, 0, 1),
+    ],
+)
+def test_rows_that_are_needed_after_all(body):
+    assert calls(simplified(body, tensor(b, 4, 6)), "matmul")[0].shape[1] == 4
+
+
+def test_long_chains_do_not_recurse():
+    def body(x):
+        for _ in range(400):
+            x = op.tanh(x @ weights(2, 2))
+        return cut(op.permute_dims(op.permute_dims(x)), 0, 0, 1)
+
+    assert counts(apply(module(body, tensor(3, 2)), "SimplifyExpr"))["matmul"] == 400

@@ -19,6 +19,7 @@ from relax.op.nn.spatial import padding_pairs
 from relax.transform import PassContext, function_pass
 from relax_patterns.passes.arrangement import Arrangement
 from relax_patterns.passes.operators import CONVOLUTIONS, is_concrete, is_elementwise, is_tensor, shape_of
+from relax_patterns.passes.rules.motion import transpose_last
 from relax_patterns.passes.rules.rearranging import shorten_view
 from relax_patterns.passes.sweep import apply_rules, calls_any
 from relax_patterns.passes.views import with_rank
@@ -235,7 +236,7 @@ def _convert(func: ir.Function, mod: ir.IRModule, wanted: Mapping[str, Sequence[
         return func
     conversion = _Conversion(mod, wanted)
     converted = ir.rewrite_bindings(func, conversion.visit, conversion.emitter)
-    return apply_rules(ir.remove_unused(converted), [shorten_view])
+    return apply_rules(ir.remove_unused(converted), [shorten_view, transpose_last])
 
 
 @function_pass(opt_level=1, name="ConvertLayout")

@@ -11,7 +11,7 @@ from relax.op.definition import Operator
 Lookup: TypeAlias = Callable[[ir.Expr], ir.Expr]
 """Gives the value behind a variable, as `Match.value_of` does."""
 
-VIEWS = ("reshape", "permute_dims", "broadcast_to", "repeat")
+VIEWS = ("reshape", "permute_dims", "broadcast_to", "repeat", "tile")
 """The operators that `View` sees through."""
 
 CONVOLUTIONS = tuple(f"nn.conv{rank}d{kind}" for kind in ("", "_transpose") for rank in (1, 2, 3))
@@ -79,7 +79,9 @@ def _primitives(
 def _primitives_of(value: ir.Expr) -> frozenset[str] | None:
     if not isinstance(value, ir.Call) or not isinstance(value.op, Operator) or not is_concrete(value):
         return None
-    if not {"axis", "axes", "layout"}.isdisjoint(value.attrs) or tuple in map(type, value.attrs.values()):
+    if not {"axis", "axes", "layout", "repeats"}.isdisjoint(value.attrs) or tuple in map(
+        type, value.attrs.values()
+    ):
         return None
     if not set(value.op.operand_kinds.values()) <= {"tensor", "optional"}:
         return None

@@ -7,6 +7,7 @@ from relax_patterns.passes.rules import (
     algebra,
     attention,
     attention_operands,
+    motion,
     norms,
     padding,
     positions,
@@ -21,7 +22,8 @@ _CANONICAL = (*rearranging.RULES, *algebra.RULES)
 def simplify_expr(func: ir.Function, mod: ir.IRModule, ctx: PassContext) -> ir.Function:
     """Shorten chains of views, casts and arithmetic, and recognise activations, norms and softmax."""
     return apply_rules(
-        func, (*_CANONICAL, *positions.RULES, *padding.RULES, *activations.RULES, *norms.RULES)
+        func,
+        (*_CANONICAL, *positions.RULES, *padding.RULES, motion.slice_first, *activations.RULES, *norms.RULES),
     )
 
 
@@ -30,4 +32,6 @@ def fuse_attention(func: ir.Function, mod: ir.IRModule, ctx: PassContext) -> ir.
     """Make one `nn.attention` of two matmuls around a softmax, with their scales, masks and head splits."""
     if not calls_any(func, "nn.softmax", "nn.attention"):
         return func
-    return apply_rules(func, (*_CANONICAL, *attention.RULES, *attention_operands.RULES))
+    return apply_rules(
+        func, (*_CANONICAL, motion.transpose_last, *attention.RULES, *attention_operands.RULES)
+    )

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property, reduce
+from itertools import product
 from operator import or_
 from typing import Any
 
-from relax import ir, sym
+from relax import ir, op, sym, te
 from relax.op.definition import Operator
 from relax_patterns.dpl import DFPattern, Match, Rule, RuleSet, is_op
 from relax_patterns.dpl.rules import Sweep, scopes
@@ -13,10 +14,10 @@ from relax_patterns.passes.operators import is_concrete, rounded_later
 
 
 class CarefulSweep(Sweep):
-    """Shows rules only calls whose sizes are known, and refuses a result that is not a full substitute.
+    """Shows rules only calls whose sizes are known, and refuses a result of another type.
 
-    An operator checks at run time what it cannot prove about its sizes. A result must have the same type
-    as the value that it replaces, and the calls that lead to it must make all the same checks.
+    An operator checks at run time what it cannot prove about its sizes. Any such check that a result no
+    longer leads through is emitted by itself, so that a rule may bypass calls without a thought for them.
     """
 
     def __init__(self, rules: RuleSet, func: ir.Function, repeat: bool) -> None:
@@ -25,18 +26,21 @@ class CarefulSweep(Sweep):
         """For rules to keep what they have worked out during this sweep."""
         self._source = func
         self._current: ir.Var | None = None
-        self._bits: dict[sym.Cond, int] = {}
+        self._known: dict[sym.Cond, tuple[int, te.Guard]] = {}
         self._guards: dict[ir.Expr, int] = {}
         self._concrete: dict[ir.Expr, bool] = {}
-        self._waived = 0
+        self._scope: object = None
+        self._checked = 0
 
     def is_rounded_later(self) -> bool:
         """Whether a change in the last bit of the current value could make a large one further on."""
         return self._current in self._rounded
 
-    def waive_guards(self, call: ir.Call) -> None:
-        """Declare that the result being built checks, or has proved, what `call` requires of its sizes."""
-        self._waived |= self._own_guards(call)
+    def once(self, what: str) -> bool:
+        """True the first time for each binding. It stops a rule that would follow a chain to its end."""
+        first = (what, self._current) not in self.memo
+        self.memo[what, self._current] = True
+        return first
 
     def definition(self, var: ir.Var) -> ir.Expr | None:
         value = super().definition(var)
@@ -46,8 +50,20 @@ class CarefulSweep(Sweep):
         return super().candidates(value) if self._is_open(value) else []
 
     def accepts(self, value: ir.Expr, result: ir.Expr) -> bool:
-        waived, self._waived = self._waived, 0
-        return result.ty == value.ty and not self._all_guards(value) & ~self._all_guards(result) & ~waived
+        if result.ty != value.ty:
+            return False
+        scope = self.emitter.scope
+        if scope is not self._scope:
+            self._scope, self._checked = scope, 0
+        lost = self._all_guards(value) & ~self._all_guards(result) & ~self._checked
+        guards = [guard for bit, guard in self._known.values() if lost & bit] if lost else []
+        if not all(guard.cond.vars <= scope.symbols for guard in guards):
+            return False
+        for guard in guards:
+            if not _holds_by_cases(guard.cond):
+                self.emitter.emit(op.check_sizes(guard.cond, guard.message))
+        self._checked |= lost
+        return True
 
     def visit(self, emitter: ir.Emitter, binding: ir.Binding) -> ir.Expr | None:
         self._current = binding.var
@@ -68,7 +84,7 @@ class CarefulSweep(Sweep):
         bits = 0
         if isinstance(call.op, Operator) and self._is_open(call):
             for guard in call.op.trace(call).guards:
-                bits |= self._bits.setdefault(guard.cond, 1 << len(self._bits))
+                bits |= self._known.setdefault(guard.cond, (1 << len(self._known), guard))[0]
         return bits
 
     def _all_guards(self, expr: ir.Expr) -> int:
@@ -82,13 +98,22 @@ class CarefulSweep(Sweep):
         return self._guards[value]
 
 
+def _holds_by_cases(cond: sym.Cond) -> bool:
+    """Whether `cond` can be proved once it is known which of its sizes are 0."""
+    sizes = [var for var in cond.vars if not var.signed]
+    cases = product(*[(0, var + 1) for var in sizes])
+    return len(sizes) <= 3 and all(
+        sym.substitute_cond(cond, dict(zip(sizes, case))) is True for case in cases
+    )
+
+
 def sweep_of(match: Match) -> CarefulSweep:
     assert isinstance(match.graph, CarefulSweep), "this rule must be applied by `apply_rules`"
     return match.graph
 
 
 def apply_rules(func: ir.Function, rules: Iterable[Rule]) -> ir.Function:
-    return RuleSet(rules).apply(func, CarefulSweep)
+    return RuleSet(rules).apply(ir.remove_unused(func), CarefulSweep)
 
 
 def call_of(*names: str) -> DFPattern:

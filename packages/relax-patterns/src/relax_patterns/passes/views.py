@@ -13,7 +13,7 @@ from relax.sym import Dim
 from relax_patterns.passes.operators import VIEWS, Lookup, is_tensor, shape_of
 
 Step: TypeAlias = tuple[str, tuple[Any, ...]]
-"""One of `VIEWS`, with its shape, its order of axes, or the axis and the count of a repeat."""
+"""One of `VIEWS`, with its shape, its order of axes, its counts, or the axis and the count of a repeat."""
 
 _LONGEST_CHAIN = 8
 
@@ -98,6 +98,10 @@ class View:
         if name == "repeat":
             return self.with_axis(argument[0], [*self.axes[argument[0]], Run(argument[1], 0)])
         view = View(self.source, ((),) * (len(argument) - len(self.axes)) + self.axes)
+        if name == "tile":
+            return View(
+                self.source, tuple(_joined([Run(n, 0), *axis]) for n, axis in zip(argument, view.axes))
+            )
         for axis, (size, full) in enumerate(zip(view.shape, argument)):
             if not sym.same(size, full):
                 if view.axes[axis]:
@@ -214,6 +218,9 @@ def _step(call: ir.Call) -> Step | None:
             if axis is None or isinstance(count, tuple)
             else (name, (normalize_axis(axis, len(shape)), count))
         )
+    if name == "tile":
+        counts = call.attrs.repeats if isinstance(call.attrs.repeats, tuple) else (call.attrs.repeats,)
+        return name, (1,) * (len(shape) - len(counts)) + counts
     return str(name), shape
 
 

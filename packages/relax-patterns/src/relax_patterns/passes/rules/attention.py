@@ -17,7 +17,7 @@ from relax.sym import Dim
 from relax_patterns.dpl import Match, is_op, rule, wildcard
 from relax_patterns.passes.constants import array_of, scalar_value, uniform_value
 from relax_patterns.passes.operators import Lookup, is_tensor, shape_of
-from relax_patterns.passes.sweep import producer, sweep_of
+from relax_patterns.passes.sweep import producer
 from relax_patterns.passes.views import chain_to, permuted, reshaped, stretched, with_rank
 
 _MOST_STEPS = 12
@@ -225,8 +225,6 @@ def _attention(
             scores.add(term if name == "add" else -term)
         else:
             return None
-    for call in calls:
-        sweep_of(match).waive_guards(call)
     result = op.nn.attention(
         stretched(permuted(scores.query, _HEADS_SECOND), (lead[0], root.shape[-2], lead[1], query.shape[-1])),
         permuted(arranged(key, product, whole=True), (0, 3, 1, 2)),

@@ -1,11 +1,16 @@
 """Rules for tensors of positions, which exporters build where a broadcast or nothing at all would do."""
 
+import numpy as np
+
 from relax import ir, sym, te, tir
+from relax.op.definition import normalize_axis
 from relax_patterns.dpl import Match, rule
+from relax_patterns.passes.constants import array_of
 from relax_patterns.passes.formulas import Formulas
 from relax_patterns.passes.operators import is_tensor
-from relax_patterns.passes.sweep import call_of, sweep_of
-from relax_patterns.passes.views import Run, View, stretched
+from relax_patterns.passes.rules.rearranging import sliced
+from relax_patterns.passes.sweep import call_of
+from relax_patterns.passes.views import Run, View, reshaped, stretched
 
 
 @rule(call_of("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"))
@@ -41,8 +46,31 @@ def gather_as_view(match: Match) -> ir.Expr | None:
     view = View.strided(data.shape, runs)
     if not sym.same(offset, 0) or view.stored_order() is None:
         return None
-    sweep_of(match).waive_guards(call)
     return view.of(data)
 
 
-RULES = (decide_comparison, gather_as_view)
+@rule(call_of("take"))
+def take_as_slice(match: Match) -> ir.Expr | None:
+    """Constant indices that count up by 1, or a single one."""
+    call = match.root
+    data, indices = call.args[0], array_of(match.value_of, call.args[1])
+    if (
+        indices is None
+        or not 0 < indices.size <= 1024
+        or call.attrs.axis is None
+        or call.attrs.mode != "fast"
+    ):
+        return None
+    if not is_tensor(data) or (np.diff(indices.ravel().astype(np.int64)) != 1).any():
+        return None
+    axis, first, last = normalize_axis(call.attrs.axis, len(data.shape)), indices.item(0), indices.item(-1)
+    size = data.shape[axis]
+    # The operator itself insists that there is a first and a last entry. Others must be known to exist.
+    if not (first == last in (0, -1) or (isinstance(size, int) and -size <= first and last < size)):
+        return None
+    if first < 0 <= last:
+        return None
+    return reshaped(sliced(data, {axis: (first + size if first < 0 else first, indices.size)}), call.shape)
+
+
+RULES = (decide_comparison, take_as_slice, gather_as_view)

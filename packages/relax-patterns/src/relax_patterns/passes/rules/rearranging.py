@@ -23,10 +23,9 @@ def spell_as_reshape(match: Match) -> ir.Expr:
 def shorten_view(match: Match) -> ir.Expr | None:
     source, view, steps = chain_to(match.value_of, match.root)
     shortest = spelling(view)
-    moves_nothing = (
-        len(steps) == 1 and steps[0][0] != "reshape" and shortest[:1] == (("reshape", match.root.shape),)
-    )
-    return view.of(source) if len(shortest) < len(steps) or moves_nothing else None
+    # A lone transpose of sizes of 1 is a reshape, and a lone repeat of them is a broadcast.
+    plainer = len(shortest) == len(steps) == 1 and shortest[0][0] not in (steps[0][0], "permute_dims")
+    return view.of(source) if len(shortest) < len(steps) or plainer else None
 
 
 @rule(is_op("reshape")(is_op("reshape")(x, wildcard()), wildcard()))
@@ -118,17 +117,6 @@ def drop_empty_parts(match: Match) -> ir.Expr | None:
     return match.root.replace(args=[ir.Tuple(kept)]) if len(kept) < len(fields) else None
 
 
-inner_transpose = is_op("permute_dims")(x)
-between = is_op("astype")(inner_transpose)
-
-
-@rule(is_op("permute_dims")(between))
-def bring_transposes_together(match: Match) -> ir.Expr | None:
-    if not match.single_use(between):
-        return None
-    return match[between].replace(args=[match.root.replace(args=[match[inner_transpose]])])  # type: ignore[no-any-return]
-
-
 RULES = (
     spell_as_reshape,
     shorten_view,
@@ -136,5 +124,4 @@ RULES = (
     shorten_slice,
     split_as_slices,
     drop_empty_parts,
-    bring_transposes_together,
 )
