@@ -51,6 +51,11 @@ def test_every_level(target, seeds, level):
             case_of(seed).check(target)
 
 
+def test_a_gather_whose_lanes_are_fixed_outside_the_innermost_loop():
+    with PassContext(opt_level=2):
+        testing.random_case(19, steps=14).check(None)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(1000, 1300))
 def test_many_larger_programs(seed):

@@ -173,7 +173,8 @@ class ExpressionWriter(Writer):
         def compute() -> Value:
             outer, inner = self._peeled(offset)
             base, step = self.address(buffer, outer), self.index(inner)
-            return self.emit(f"getelementptr {memory_type(buffer.dtype)}, {base}, {step}", "ptr", step.lanes)
+            lanes = step.lanes or base.lanes
+            return self.emit(f"getelementptr {memory_type(buffer.dtype)}, {base}, {step}", "ptr", lanes)
 
         level = self._level_of(offset)
         return self._remembered(
