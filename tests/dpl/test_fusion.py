@@ -51,6 +51,14 @@ def test_a_check_sees_the_annotated_parts():
     assert [binding.value.op_name for binding in fused["main"].body.bindings] == ["matmul", None]
 
 
+def test_a_fused_function_that_calls_another_is_left_to_be_inlined():
+    mod = transform.FuseOpsByPattern([("inner", product), ("outer", wildcard()(None))])(network())
+    hidden = np.maximum(np.maximum(DATA @ WEIGHT, 0) @ WEIGHT, 0)
+    testing.assert_close(
+        relax.compile(transform.FuseTIR()(mod), "numpy")(DATA), np.tile(hidden, (2, 1)) @ WEIGHT
+    )
+
+
 def test_a_bare_pattern_is_refused():
     with pytest.raises(PassError, match=r"takes \(name, pattern"):
         transform.FuseOpsByPattern([product])

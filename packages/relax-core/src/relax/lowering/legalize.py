@@ -80,6 +80,8 @@ def fuse_tir(mod: ir.IRModule, ctx: PassContext) -> ir.IRModule:
         if func is None or not isinstance(call, ir.Call) or "Primitive" not in func.attrs:
             return None
         if func not in traced:
+            if not is_traceable(func):
+                return None  # InlineFunctions opens it
             tracer = Tracer(mod.functions)
             with te.tracing() as guards:
                 for inner in func.seq.bindings:
