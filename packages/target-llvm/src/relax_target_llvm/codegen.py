@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import functools
-import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib import resources
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from relax.errors import CompileError
+from relax.runtime.cache import cached
+from relax.runtime.forking import hold_across_forks
 from relax_target_llvm.emit.functions import function_attributes
 from relax_target_llvm.machine import Machine
 
 _SPIN_HINTS = {"x86_64": ("llvm.x86.sse2.pause", "", ""), "aarch64": ("llvm.aarch64.hint", "i32", "i32 1")}
-_lock = threading.Lock()
-"""A target machine holds state while it emits, so it serves one module at a time."""
+_lock = llvm.ffi.lib._lock
+"""What llvmlite takes for each call. A target machine holds state between calls, so we hold it longer."""
+hold_across_forks(_lock)
 
 
 @functools.cache
@@ -34,29 +39,64 @@ def _target_machine(machine: Machine) -> llvm.TargetMachine:
     )
 
 
-def _parsed(text: str, machine: Machine) -> llvm.ModuleRef:
-    target = _target_machine(machine)
+def _parse(text: str, context: llvm.ContextRef, machine: Machine) -> llvm.ModuleRef:
     try:
-        module = llvm.parse_assembly(text, llvm.create_context())
-        module.triple, module.data_layout = machine.triple, str(target.target_data)
+        module = llvm.parse_assembly(text, context)
+        module.triple, module.data_layout = machine.triple, str(_target_machine(machine).target_data)
         module.verify()
     except RuntimeError as error:
         raise CompileError(f"LLVM rejects the generated code, which is a fault in Relax: {error}") from error
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=1)))
     return module
 
 
+@functools.cache
+def _passes() -> llvm.ModulePassManager:
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
+
+
+@contextmanager
+def _module(texts: Sequence[str], machine: Machine) -> Iterator[llvm.ModuleRef]:
+    """`texts` as one module that is ready to be emitted."""
+    with _lock, ExitStack() as owned:
+        context = llvm.create_context()
+        module = owned.enter_context(_parse(texts[0], context, machine))
+        for text in texts[1:]:
+            module.link_in(_parse(text, context, machine))
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        _passes().run(module, llvm.create_pass_builder(_target_machine(machine), options))
+        yield module
+
+
+@functools.cache
+def _compiler() -> str:
+    """All that decides object code besides the text and the machine."""
+    settings = resources.files(__package__).joinpath("codegen.py")
+    return f"{llvmlite.__version__} {llvm.llvm_version_info} {settings.is_file() and settings.read_text()}"
+
+
 def object_code(text: str, machine: Machine) -> bytes:
-    with _lock:
-        return bytes(_target_machine(machine).emit_object(_parsed(text, machine)))
+    def emit() -> bytes:
+        with _module([text], machine) as module:
+            return bytes(_target_machine(machine).emit_object(module))
+
+    return cached([_compiler(), machine.triple, machine.cpu, *sorted(machine.features), text], emit)
+
+
+def joined_object(texts: Sequence[str], public: Sequence[str], machine: Machine) -> bytes:
+    """One object file of all `texts`. A linker sees only `public`, so several fit in one program."""
+    with _module(texts, machine) as module:
+        for value in (*module.functions, *module.global_variables):
+            if not value.is_declaration and value.name not in public:
+                value.linkage = "internal"
+        return bytes(_target_machine(machine).emit_object(module))
 
 
 def assembly(text: str, machine: Machine) -> str:
-    with _lock:
-        return str(_target_machine(machine).emit_assembly(_parsed(text, machine)))
+    with _module([text], machine) as module:
+        return str(_target_machine(machine).emit_assembly(module))
 
 
 def runtime_text(machine: Machine) -> str:

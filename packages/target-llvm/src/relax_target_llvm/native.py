@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
-import math
 import os
 import threading
+import weakref
 from collections.abc import Iterable
-from pathlib import Path
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -17,70 +15,50 @@ import numpy as np
 from relax.errors import DeviceError
 from relax.runtime.memory import pages
 from relax_target_llvm import codegen
+from relax_target_llvm.cores import thread_count
 
-_MOST_THREADS = 1024
-_libraries = itertools.count()
-
-
-@functools.cache
-def _jit() -> llvm.LLJIT:
-    codegen.initialize()
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+POOL_HEAD, POOL_RANGE = 640, 128
+"""The bytes of a `%Pool` in `runtime.ll`, and of each thread's `%Range` after it."""
 
 
-def link(objects: Iterable[bytes], symbols: Iterable[str]) -> llvm.ResourceTracker:
-    """Load object files. The result maps `symbols` to addresses, and unloads the code when it is dropped."""
-    builder = llvm.JITLibraryBuilder().add_current_process()
-    for image in objects:
-        builder.add_object_img(image)
-    for symbol in symbols:
-        builder.export_symbol(symbol)
-    return builder.link(_jit(), f"relax{next(_libraries)}")
+def _unload(*parts: llvm.ffi.ObjectRef) -> None:
+    for part in parts:
+        part.close()
 
 
-def _quota() -> float:
-    """The cores' worth of time that the container allows."""
-    root = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+class Library:
+    """Object files in memory, with the addresses of `symbols`. They are unloaded when this is dropped."""
+
+    def __init__(self, objects: Iterable[bytes], symbols: Iterable[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for image in objects:
+            builder.add_object_img(image)
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        codegen.initialize()
+        # A JIT keeps the tables of every library that it ever held, so each gets its own.
+        jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         try:
-            time, period = (int(word) for name in files for word in (root / name).read_text().split())
-        except (OSError, ValueError):
-            continue
-        if time > 0:
-            return time / period
-    return math.inf
+            self._loaded = builder.link(jit, "relax")
+        except RuntimeError as error:
+            raise DeviceError(f"the compiled code cannot be loaded into this process: {error}") from None
+        self.unload = weakref.finalize(self, _unload, self._loaded, jit)
+        self.unload.atexit = False  # a daemon thread may still be in the code
+
+    def __getitem__(self, symbol: str) -> int:
+        return int(self._loaded[symbol])
 
 
-def _cores() -> int:
-    """The physical cores that this process may use. A second thread on a core only shares its FMA units."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    allowed = os.sched_getaffinity(0)
-    try:
-        return len(
-            {
-                Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
-                for cpu in allowed
-            }
-        )
-    except OSError:
-        return len(allowed)
-
-
-def thread_count() -> int:
-    setting = os.environ.get("RELAX_NUM_THREADS", "").strip()
-    if not setting:
-        return max(int(min(_cores(), _quota() + 0.5, _MOST_THREADS)), 1)
-    if not setting.isdecimal() or not 1 <= int(setting) <= _MOST_THREADS:
-        raise DeviceError(f"RELAX_NUM_THREADS must be a number from 1 to {_MOST_THREADS}, not {setting!r}")
-    return int(setting)
+def _keep_forever(used: object) -> None:
+    """For what workers use, since they outlive even the interpreter's shutdown."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(used))
 
 
 class Pool:
     """Worker threads, which start on first use and live as long as the process."""
 
     def __init__(self, runtime: Runtime, threads: int) -> None:
-        self._runtime, self.threads = runtime, threads
+        self._runtime, self.threads, self._process = runtime, threads, os.getpid()
         self.address = np.zeros(1, np.int64)
         """Where calls look for the pool. It holds 0 until the workers have started."""
         self.forget()
@@ -92,11 +70,12 @@ class Pool:
     def start(self) -> None:
         with self._lock:
             if not self.started:
-                memory = pages(640 + 136 * self.threads)
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))  # workers use it until the very end
-                self._runtime.start_pool(
-                    memory.ctypes.data, self.threads, memory[640 + 128 * self.threads :].ctypes.data
-                )
+                # A server may give each of its forked workers fewer cores than it had itself.
+                threads = self.threads if os.getpid() == self._process else min(self.threads, thread_count())
+                handles = POOL_HEAD + POOL_RANGE * threads
+                memory = pages(handles + 8 * threads)
+                _keep_forever(memory)
+                self._runtime.start_pool(memory.ctypes.data, threads, memory.ctypes.data + handles)
                 self.address[0], self.started = memory.ctypes.data, True
 
 
@@ -104,8 +83,8 @@ class Runtime:
     """The entry points of `runtime.ll`."""
 
     def __init__(self, image: bytes) -> None:
-        library = link([image], ["relax_run_arrays", "relax_pool_start"])
-        library.detach()  # workers run this code until the very end
+        library = Library([image], ["relax_run_arrays", "relax_pool_start"])
+        _keep_forever(library)
         pointer, word = ctypes.c_void_p, ctypes.c_int64
         self.run = ctypes.CFUNCTYPE(word, pointer, ctypes.py_object)(library["relax_run_arrays"])
         self.start_pool = ctypes.CFUNCTYPE(word, pointer, word, pointer)(library["relax_pool_start"])

@@ -17,6 +17,7 @@ from relax.runtime.sizes import Sizes, scalar_dims
 from relax.runtime.target import Observer
 from relax.te.evaluate import Array, bounds_message
 from relax_target_llvm import native
+from relax_target_llvm.cores import thread_count
 from relax_target_llvm.machine import describe, host_features
 
 REPORT = 64
@@ -67,11 +68,11 @@ class NativeRunner(Runner):
         _check_host(exe.code.meta)
         self._kernels = exe.code.meta["kernels"]
         self._runtime = native.runtime(exe.code.blobs["runtime.o"])
-        self.threads = native.thread_count()
+        self.threads = thread_count()
         self._pool = self._runtime.pool(self.threads)
         symbols = [kernel["symbol"] for kernel in self._kernels]
         objects = [image for name, image in exe.code.blobs.items() if name != "runtime.o"]
-        self._library = native.link(objects, set(symbols)) if symbols else {}
+        self._library = native.Library(objects, set(symbols)) if symbols else dict[str, int]()
         addresses = [self._library[symbol] for symbol in symbols]
         constants = [array.ctypes.data for array in self.constants]
         self._tables = {}

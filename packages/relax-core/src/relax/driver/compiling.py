@@ -11,10 +11,12 @@ from relax.driver.model import Model
 from relax.errors import InputError, ModelError, PluginError
 from relax.runtime import Executable, Target
 from relax.runtime.assembler import assemble
+from relax.runtime.forking import delaying_forks
 
 _EXTRAS = {"onnx": (".onnx", ".ort", "ModelProto"), "torch": (".pt2", ".pt", "ExportedProgram")}
 
 
+@delaying_forks()
 def build(
     mod: ir.IRModule | ir.Function,
     target: str | Target | None = None,
@@ -33,6 +35,7 @@ def build(
     return assemble(ir.normalize_module(lowered), chosen)
 
 
+@delaying_forks()
 def import_model(source: Any, **options: Any) -> ir.IRModule:
     """A path, a ModelProto or an ExportedProgram as a module, by the frontend that accepts it."""
     if isinstance(source, ir.IRModule | ir.Function):
@@ -54,6 +57,7 @@ def import_model(source: Any, **options: Any) -> ir.IRModule:
     )
 
 
+@delaying_forks()
 def compile(source: Any, target: str | Target | None = None, **options: Any) -> Model:
     """Import and compile a model, once for all its shapes. `options` go to the frontend."""
     chosen = Target(target)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import IntEnum
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from relax.plugins import suggestion
 from relax.runtime import builtins
 from relax.runtime import program as vm
 from relax.runtime.executable import Executable
+from relax.runtime.forking import delaying_forks
 from relax.runtime.matching import match
 from relax.runtime.sizes import Sizer, Sizes
 from relax.runtime.target import Device, Observer, Runner, Target
@@ -52,13 +53,23 @@ class VirtualMachine:
         self.exe, self.device = exe, Device(self._backend.device_kind) if device is None else device
         self._backend.check_device(exe, self.device)
         self._sizers: dict[vm.Segment, Sizer] = {}
+        self._runner: Runner | None = None
+        self._loading = threading.Lock()
         self._instrument: Callable[..., Any] | None = None
         self.observer: Observer | None = None
 
-    @cached_property
+    @property
     def runner(self) -> Runner:
         """The loaded code. The device is first touched here."""
-        return self._backend.load(self.exe, self.device)
+        return self._runner or self._load()
+
+    def _load(self) -> Runner:
+        with delaying_forks(), self._loading:
+            if self._runner is None:
+                runner = self._backend.load(self.exe, self.device)
+                self._constant_memory = set(map(_memory, runner.constants))
+                self._runner = runner
+            return self._runner
 
     def routine(self, name: str) -> vm.Routine:
         public = self.exe.get_global_symbols()
@@ -123,10 +134,6 @@ class VirtualMachine:
         if type(value) is tuple:
             return [tensor for item in value for tensor in self._tensors(item)]
         return [value] if self.runner.is_tensor(value) else []
-
-    @cached_property
-    def _constant_memory(self) -> set[int]:
-        return set(map(_memory, self.runner.constants))
 
     def _owned(self, value: Any, taken: set[int]) -> Any:
         """`value`, with a copy of each tensor whose memory is an input's, a weight's or another result's."""
