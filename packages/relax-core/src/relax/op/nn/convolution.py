@@ -13,6 +13,17 @@ from relax.sym import Dim
 from relax.te import Tensor
 
 
+def _require_filters(
+    filters: Dim, taps: Sequence[Dim], channels: Dim | None, kernel_size: Sizes | None
+) -> None:
+    if channels is not None:
+        require_equal(filters, channels, "the weight's filters and `channels`")
+    for size, given in zip(
+        taps, () if kernel_size is None else per_axis(kernel_size, len(taps), "kernel_size")
+    ):
+        require_equal(size, given, "the weight's size and `kernel_size`")
+
+
 def _convolution(rank: int) -> Operator[Tensor]:
     space = spatial_axes(rank)
 
@@ -27,21 +38,28 @@ def _convolution(rank: int) -> Operator[Tensor]:
         kernel_layout: str = "OI" + space,
         out_layout: str | None = None,
         out_dtype: str | None = None,
+        *,
+        channels: Dim | None = None,
+        kernel_size: Sizes | None = None,
     ) -> Tensor:
-        """Cross-correlate `data`, padded with zeros, with each filter of `weight`."""
+        """Cross-correlate `data`, padded with zeros, with each filter of `weight`.
+
+        `channels` and `kernel_size`, if given, are checked against the number and size of the filters.
+        """
         if groups < 1:
             raise IRError(f"there must be at least one group, not {groups}")
         dtype = out_dtype or same_dtype(data, weight)
         source, kernel = Layout(data_layout, "NC" + space), Layout(kernel_layout, "OI" + space)
         result = Layout(out_layout or data_layout, "NC" + space)
-        batch, channels, *sizes = source.logical_shape(data)
+        batch, features, *sizes = source.logical_shape(data)
         filters, depth, *taps = kernel.logical_shape(weight)
-        require_equal(channels, depth * groups, "the channels of data and weight")
+        _require_filters(filters, taps, channels, kernel_size)
+        require_equal(features, depth * groups, "the channels of data and weight")
         te.require(sym.equal(filters % groups, 0), f"{filters} filters do not divide into {groups} groups")
         windows = Sliding.of(sizes, taps, strides, padding, dilation)
         padded = data
         if windows.padded != windows.sizes:
-            shape = source.physical_shape([batch, channels, *windows.padded])
+            shape = source.physical_shape([batch, features, *windows.padded])
             padded = te.compute(shape, lambda *i: windows.read(data, source, source.logical(i), 0), "pad")
 
         def element(*i: Dim) -> tir.Expr:
@@ -92,6 +110,9 @@ def _transposed_convolution(rank: int) -> Operator[Tensor]:
         kernel_layout: str = "IO" + space,
         out_layout: str | None = None,
         out_dtype: str | None = None,
+        *,
+        channels: Dim | None = None,
+        kernel_size: Sizes | None = None,
     ) -> Tensor:
         """Add a copy of `weight`, scaled by each element of `data`, at every stride of the result.
 
@@ -100,14 +121,13 @@ def _transposed_convolution(rank: int) -> Operator[Tensor]:
         dtype = out_dtype or same_dtype(data, weight)
         source, kernel = Layout(data_layout, "NC" + space), Layout(kernel_layout, "IO" + space)
         result = Layout(out_layout or data_layout, "NC" + space)
-        batch, channels, *sizes = source.logical_shape(data)
+        batch, features, *sizes = source.logical_shape(data)
         inputs, filters, *taps = kernel.logical_shape(weight)
-        channels = require_equal(channels, inputs, "the channels of data and weight")
-        te.require(
-            groups > 0 and sym.equal(channels % groups, 0),
-            f"{channels} channels do not divide into {groups} groups",
-        )
-        windows, depth = Sliding.of(sizes, taps, strides, padding, dilation), channels // groups
+        _require_filters(groups * filters, taps, channels, kernel_size)
+        features = require_equal(features, inputs, "the channels of data and weight")
+        divisible = groups > 0 and sym.equal(features % groups, 0)
+        te.require(divisible, f"{features} channels do not divide into {groups} groups")
+        windows, depth = Sliding.of(sizes, taps, strides, padding, dilation), features // groups
         extra = per_axis(output_padding, rank, "output_padding")
         spans = windows.positions([size - 1 for size in sizes], [size - 1 for size in taps])
         shape = require_sizes(
