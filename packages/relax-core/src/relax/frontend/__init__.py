@@ -1,4 +1,4 @@
-"""The importers, each loaded from its plugin on first use."""
+"""The importers and the layers, each loaded from its plugin on first use."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from relax.frontend.params import detach_params
 
 if TYPE_CHECKING:
-    from relax.frontend import onnx
+    from relax.frontend import nn, onnx
 
-__all__ = ["detach_params", "onnx"]
+__all__ = ["detach_params", "nn", "onnx"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,6 @@
 """The operators, a family to a file."""
 
-from relax.op import image, nn, vision
+from relax.op import grad, image, nn, vision
 from relax.op.core import call_tir, call_tir_with_grad, check_sizes, shape_of, tensor_to_shape
 from relax.op.creation import (
     arange,
@@ -191,6 +191,7 @@ __all__ = [
     "full_like",
     "gather_elements",
     "gather_nd",
+    "grad",
     "greater",
     "greater_equal",
     "hamming_window",

@@ -1,0 +1,4 @@
+"""Another name for `relax.frontend.nn`."""
+
+from relax.frontend.nn import *  # noqa: F403
+from relax.frontend.nn import __all__ as __all__

@@ -1,0 +1,101 @@
+"""The gradient of every case of the operators' table, in float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import relax
+from relax import op
+from relax.errors import RelaxError
+from tests.nn.differences import assert_gradients
+from tests.op.cases import CASES
+from tests.op.cases.table import Input, bools, case, floats, given, indices, is_special, size
+from tests.op.harness import CPU_TARGETS
+
+REFUSED = ("roi_align avg", "roi_align max_term", "roi_pool", "dynamic_strided_slice")
+SIZES = {"n": 2, "m": 4, "k": 3}
+NATIVE = ("softmax", "nn.conv2d", "layer_norm", "nll_loss", "take", "attention_bias")
+WITH_ZEROS = Input(
+    (4, "k"), "float32", lambda rng, shape, _: rng.uniform(1, 2, shape) * rng.integers(0, 2, shape)
+)
+SCANS = [(exclusive, reverse) for exclusive in (False, True) for reverse in (False, True)]
+QKV = [floats(2, "n", 4, 3), floats(2, "k", 2, 3), floats(2, "k", 2, 2)]
+FURTHER = [
+    case(
+        "products_with_zeros",
+        lambda x: [op.prod(x, 1), *(op.cumprod(x, 1, None, *how) for how in SCANS)],
+        None,
+        WITH_ZEROS,
+    ),
+    case(
+        "scatter_product_with_zeros",
+        lambda x, i, u: op.scatter_elements(x, i, u, 1, "mul"),
+        None,
+        WITH_ZEROS,
+        indices(3, "k", into="k"),
+        WITH_ZEROS,
+    ),
+    case(
+        "saturated",
+        lambda x: [op.sigmoid(x), op.nn.silu(x), op.nn.gelu_tanh(x), op.nn.elu(x)],
+        None,
+        given([-900, 900]),
+    ),
+    case(
+        "one_operand_twice", lambda x: [x * x, op.nn.conv1d(x, x), op.concat([x, x])], None, floats(2, 3, "k")
+    ),
+    case("symbol_as_operand", lambda x: x / size(x, 0), None, floats("n")),
+    case(
+        "attention_with_hidden_rows",
+        lambda q, k, v, mask: op.nn.attention(
+            q, k, v, causal_mask="BottomRight", mask=mask, softcap=2.0, nan_to_zero=True
+        ),
+        None,
+        *QKV,
+        bools("n", "k"),
+    ),
+]
+
+
+def widened(original):
+    inputs = [replace(x, dtype="float64") if x.dtype == "float32" else x for x in original.inputs]
+    return replace(original, inputs=tuple(inputs))
+
+
+def weighted_sum(original):
+    """A function that adds up the float results of a case, each element with another weight."""
+    function = widened(original).function()
+    results = list(function.body) if isinstance(function.body.ty, relax.TupleType) else [function.body]
+    total = relax.const(0, "float64")
+    for k, result in enumerate(x for x in results if x.dtype == "float64"):
+        result = op.flatten(result)
+        count = result.ty.dims[0]
+        total += op.sum(result if count is None else result * op.cos(op.arange(count, dtype="float64") + k))
+    return relax.IRModule({"main": relax.Function(function.params, total)})
+
+
+def is_smooth(original):
+    has_floats = any(x.dtype == "float32" for x in original.inputs)
+    return has_floats and not any(map(is_special, original.inputs)) and original.name not in REFUSED
+
+
+def targets_of(original):
+    return CPU_TARGETS if original.name in NATIVE else ["numpy"]
+
+
+@pytest.mark.parametrize(
+    ("original", "target"),
+    [(c, target) for c in CASES + FURTHER if is_smooth(c) for target in targets_of(c)],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_matches_finite_differences(original, target):
+    rng, sizes = np.random.default_rng(0), {name: value + original.least for name, value in SIZES.items()}
+    assert_gradients(weighted_sum(original), [x.sample(rng, sizes) for x in widened(original).inputs], target)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_operator_without_a_gradient_is_named(name):
+    (original,) = [c for c in CASES if c.name == name]
+    with pytest.raises(RelaxError, match="cannot be differentiated"):
+        relax.transform.Gradient()(weighted_sum(original))
