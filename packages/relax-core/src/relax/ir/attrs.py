@@ -55,6 +55,12 @@ class Attrs(Mapping[str, Any]):
             self._key = frozenset((name, _key(value)) for name, value in self._entries.items())
         return self._key
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Attrs, (self._entries,)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mapping) and self._identity() == as_attrs(other)._identity()
 

@@ -19,6 +19,7 @@ from relax.ir.expr import (
     Binding,
     BindingBlock,
     Call,
+    Constant,
     DataflowBlock,
     DataflowVar,
     Expr,
@@ -27,6 +28,7 @@ from relax.ir.expr import (
     If,
     Let,
     MatchCast,
+    Op,
     PrimValue,
     SeqExpr,
     ShapeExpr,
@@ -222,6 +224,8 @@ class Emitter:
             root.ty  # noqa: B018  (a mismatch is raised here)
             return root
         images = self.scope.images
+        if type(root) is Call and not self.substitution and (call := _flat_call(root, images)) is not None:
+            return call
         done: dict[int, Expr] = {}
         stack = [root]
         while stack:
@@ -367,6 +371,26 @@ class Emitter:
             return None if replacement is None else self.normalize(replacement)
         finally:
             self.visit, self.substitution, self.scope.images = visit, substitution, images
+
+
+_PLAIN = (Var, Op, Constant, ShapeExpr, PrimValue)
+
+
+def _flat_call(call: Call, images: ChainMap[Expr, Expr]) -> Expr | None:
+    """The usual case of `normalize`, done quickly: a call of an operator on leaves. Otherwise None."""
+    args: Sequence[Expr] = call.args
+    if not isinstance(call.op, Op) or not all(isinstance(arg, _PLAIN) for arg in args):
+        return None
+    for table in reversed(images.maps):
+        if table:
+            if call in table:
+                return None
+            args = [table.get(old, new) for old, new in zip(call.args, args)]
+    result = call if args is call.args else call.with_operands([call.op, *args])
+    if result is not call and all(old._ty == new._ty for old, new in zip(call.args, args)):
+        result._ty = call._ty
+    result.ty  # noqa: B018  (a mismatch is raised here, at the line that emits it)
+    return result
 
 
 def is_recursive(binding: Binding) -> bool:

@@ -178,10 +178,15 @@ class GraphPrinter:
 
     def operator_arguments(self, op: Operator[Any], call: ir.Call) -> list[str]:
         arguments = []
-        for position, (name, arg) in enumerate(zip(op.operand_kinds, call.args)):
-            param = list(op.signature.parameters.values())[position]
-            in_place = param.name == name and param.kind != param.KEYWORD_ONLY
-            arguments.append(self.expr(arg) if in_place else f"{name}={self.expr(arg)}")
+        params = list(op.signature.parameters.values())
+        for position, (name, arg) in enumerate(op.named_operands(call).items()):
+            if position < len(call.args) or op.signature.parameters[name].default is not None:
+                in_place = (
+                    params[position].name == name and params[position].kind != params[position].KEYWORD_ONLY
+                )
+                text = "None" if arg is None else self.expr(arg)
+                text = "R.tuple()" if arg is None and position == len(call.args) - 1 else text
+                arguments.append(text if in_place else f"{name}={text}")
         defaults = ir.Attrs(op.defaults)
         for name, value in call.attrs.items():
             text = self.attribute(value)
