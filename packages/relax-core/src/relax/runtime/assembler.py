@@ -308,7 +308,8 @@ class _Function:
             outputs = [
                 _Stored(segment.new_storage(ty, slot), shape_of_type(ty)) for ty, slot in zip(types, slots)
             ]
-            self.step(segment, str(call.args[0]), var.origin, func, values, [*sources, *outputs], shapes)
+            if not all(sym.same(sym.product(output.shape), 0) for output in outputs):
+                self.step(segment, str(call.args[0]), var.origin, func, values, [*sources, *outputs], shapes)
             results = list(outputs)
         return tuple(results) if isinstance(call.ty, ir.TupleType) else results[0]
 
