@@ -6,7 +6,7 @@ from relax import te, tir
 from relax.errors import IRError
 from relax.op.creation import ones_like
 from relax.op.definition import float_dtype, operator, same_dtype
-from relax.op.elementwise import exp, in_float32, log
+from relax.op.elementwise import exp, in_float32, log1p
 from relax.op.nn.normalization import along, widened
 from relax.op.statistics import max, sum
 from relax.te import Tensor
@@ -56,7 +56,10 @@ def softmax(data: Tensor, axis: int = -1) -> Tensor:
 def log_softmax(data: Tensor, axis: int = -1) -> Tensor:
     """The logarithm of the softmax."""
     shifted = _below_peak(data, axis)
-    return (shifted - log(sum(exp(shifted), axis, keepdims=True))).astype(data.dtype)
+    # A peak's own 1 is kept out of the sum, so that the log of a probability near 1 keeps its digits.
+    peaks = te.elementwise(lambda x: (x == 0).astype(x.dtype), shifted, name="peaks")
+    others = sum(exp(shifted) - peaks, axis, keepdims=True) + (sum(peaks, axis, keepdims=True) - 1)
+    return (shifted - log1p(others)).astype(data.dtype)
 
 
 @operator("nn.relu6")

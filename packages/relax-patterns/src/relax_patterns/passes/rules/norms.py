@@ -1,5 +1,7 @@
 """Recognising norms and softmax that are spelled out in arithmetic. A norm grows from the inside out."""
 
+from collections.abc import Callable
+
 from relax import dtypes, ir, op, sym
 from relax.op.definition import normalize_axes
 from relax_patterns.dpl import Match, is_op, rule, wildcard
@@ -78,16 +80,26 @@ def absorb_shift(match: Match) -> ir.Expr | None:
 
 
 peak = is_op("max")(x)
-powers = is_op("exp")(x - peak)
+below_peak = x - peak
+powers = is_op("exp")(below_peak)
 total = is_op("sum")(powers)
+
+
+def _along_one_axis(match: Match, function: Callable[..., ir.Expr]) -> ir.Expr | None:
+    axes = _reduced_axes(match[total])
+    if axes is None or len(axes) != 1 or _reduced_axes(match[peak]) != axes:
+        return None
+    return function(match[x], axes[0])
 
 
 @rule(powers / total)
 def recognize_softmax(match: Match) -> ir.Expr | None:
-    axes = _reduced_axes(match[total])
-    if axes is None or len(axes) != 1 or _reduced_axes(match[peak]) != axes:
-        return None
-    return op.nn.softmax(match[x], axes[0])  # type: ignore[no-any-return]
+    return _along_one_axis(match, op.nn.softmax)
 
 
-RULES = (recognize_norm, absorb_weight, absorb_shift, recognize_softmax)
+@rule(below_peak - is_op("log")(total))
+def recognize_log_softmax(match: Match) -> ir.Expr | None:
+    return _along_one_axis(match, op.nn.log_softmax)
+
+
+RULES = (recognize_norm, absorb_weight, absorb_shift, recognize_softmax, recognize_log_softmax)
