@@ -8,12 +8,18 @@ from relax.errors import ShapeError, UnsupportedError
 from relax.op.core import tensor_to_shape
 from relax.op.definition import Operator
 from relax.sym import Dim
-from relax_frontend_onnx.flags import flag
+from relax_frontend_onnx.flags import from_data
 from relax_frontend_onnx.folding import fold
-from relax_frontend_onnx.limits import check_shape
-from relax_frontend_onnx.values import Symbolic
+from relax_frontend_onnx.limits import MAX_RETRIES, MAX_UNROLLED, check_shape
+from relax_frontend_onnx.values import Symbolic, contents_of
 
 _IDLE_IF_SAME_TYPE = ("astype", "reshape", "broadcast_to")
+_KEEPING_ORDER = ("reshape", "expand_dims", "squeeze")
+
+
+def _entries(shape: ir.Expr) -> tuple[Dim, ...]:
+    assert isinstance(shape.ty, ir.ShapeType) and shape.ty.known is not None
+    return shape.ty.known
 
 
 class Builder:
@@ -23,6 +29,27 @@ class Builder:
         self.emitter = ir.BlockBuilder()
         self._results: list[dict[object, ir.Expr]] = []
         """For each open scope, what its nested expressions, checks and run-time integers became."""
+        self.iterations: list[ir.Expr] = []
+        """The number of the iteration, for each loop around the current binding."""
+        self._sources: dict[ir.Expr, Sequence[ir.Expr]] = {}
+        """For some integer tensors, those whose elements they have in the same order."""
+        self.is_pure = True
+        self._retries = 0
+
+    def count_retry(self) -> None:
+        self._retries += 1
+        if self._retries > MAX_RETRIES:
+            raise UnsupportedError(
+                f"its branches and loops need more than the limit of {MAX_RETRIES} variants"
+            )
+
+    @contextmanager
+    def iterating(self, index: ir.Expr) -> Iterator[None]:
+        self.iterations.append(index)
+        try:
+            yield
+        finally:
+            self.iterations.pop()
 
     @contextmanager
     def scope(self, params: Sequence[ir.Var] = ()) -> Iterator[None]:
@@ -50,8 +77,10 @@ class Builder:
                 if isinstance(binding.var, ir.DataflowVar):
                     scope.images[binding.var] = self.emitter.bind(binding.var, output=True)
         self.emitter.start_block(False)
-        yield
-        self.emitter.start_block(True)
+        try:
+            yield
+        finally:
+            self.emitter.start_block(True)
 
     def _recall(self, key: object) -> ir.Expr | None:
         return next((results[key] for results in reversed(self._results) if key in results), None)
@@ -93,6 +122,11 @@ class Builder:
             return call.args[0]
         assert isinstance(flat, ir.Call)
         var = self.emitter.bind(flat)
+        if isinstance(var.ty, ir.TensorType) and var.ty.dtype == "int64":
+            if call.op_name in _KEEPING_ORDER:
+                self._sources[var] = call.args[:1]
+            elif call.op_name == "concat" and var.ty.ndim == 1:
+                self._sources[var] = call.args[0].operands
         traced = flat.op.trace(flat).outputs if isinstance(flat.op, Operator) else ()
         return self.with_named_sizes(var, [output.shape for output in traced])
 
@@ -121,37 +155,63 @@ class Builder:
 
         return named(var, 0)
 
+    def typed(self, held: ir.Expr, ty: ir.TensorType) -> ir.Expr:
+        """`held` as a tensor of type `ty`, with a new symbol for each unknown size."""
+        value = self.operand(held)
+        if value.ty == ty and (ty.dims is None or ty.known is not None):
+            return value
+        dims = ty.dims and [self.symbol() if dim is None else dim for dim in ty.dims]
+        return self.emitter.match_cast(value, ir.TensorType(dims, ty.dtype))
+
+    def number(self, shape: ir.Expr, signed: bool = False) -> Dim:
+        """A symbol for the one entry of a shape."""
+        symbol = self.symbol(signed)
+        self.emitter.match_cast(self.operand(shape), ir.ShapeType([symbol]))
+        return symbol
+
     def symbol(self, signed: bool = False) -> sym.Var:
         return sym.Var(self.emitter.get_unique_name("value" if signed else "size"), signed=signed)
 
     def read_integers(self, tensor: ir.Expr) -> tuple[Dim, ...]:
-        """Symbols for the elements of a tensor that is known only at run time."""
+        """The elements of a tensor, with symbols for those that are known only at run time."""
+        contents = contents_of(tensor)
+        if contents is not None:
+            return tuple(contents.ravel().tolist())
+        source = self._sources.get(tensor)
+        if source is not None:  # so that what is known of a part of it is not lost
+            return tuple(dim for part in source for dim in self.read_integers(part))
         shape = self._recall(("integers", tensor))
         if shape is None:
             count = sym.product(tensor.shape)
             if not isinstance(count, int):
                 raise UnsupportedError(f"a list of {count} integers would leave the rank open until run time")
-            check_shape([1] * (count // 2))
+            if count > MAX_UNROLLED:
+                raise UnsupportedError(
+                    f"a list of {count} integers is longer than the limit of {MAX_UNROLLED}"
+                )
             vector = self.operand(op.reshape(op.astype(tensor, "int64"), [count]))
             ty = ir.ShapeType([self.symbol(signed=True) for _ in range(count)])
             shape = self.emitter.match_cast(tensor_to_shape(vector), ty)
             self._results[-1]["integers", tensor] = shape
-        assert isinstance(shape.ty, ir.ShapeType) and shape.ty.known is not None
-        return shape.ty.known
+        return _entries(shape)
 
     def sizes(self, dims: Sequence[Dim]) -> list[Dim]:
         """`dims`, checked not to be negative, with a symbol for each that rests on run-time integers.
 
         That keeps the expressions small which later shapes are built from.
         """
-        involved = [any(var.signed for var in sym.free_vars(dim)) for dim in dims]
-        formulas = [dim for dim, chosen in zip(dims, involved) if chosen]
         self.require(sym.all_of(dim >= 0 for dim in dims), "a size is negative")
-        if not formulas:
-            return list(dims)
-        symbols = [self.symbol() for _ in formulas]
-        self.emitter.match_cast(ir.ShapeExpr(formulas), ir.ShapeType(symbols))
-        return [symbols.pop(0) if chosen else dim for dim, chosen in zip(dims, involved)]
+        return [self.abbreviated(d) if from_data(d) else d for d in dims]
+
+    def abbreviated(self, size: Dim, signed: bool = False) -> Dim:
+        """A number or a single symbol for `size`, which may be negative only if `signed`."""
+        if isinstance(size, int) or (isinstance(size, sym.Var) and size.signed <= signed):
+            return size
+        shape = self._recall(("size", size, signed))
+        if shape is None:
+            symbol = self.number(ir.ShapeExpr([size]), signed)
+            shape = self._results[-1]["size", size, signed] = ir.ShapeExpr([symbol])
+        return _entries(shape)[0]
 
     def require(self, cond: sym.Truth, message: str) -> None:
         """Insist on `cond`: now if it can be decided, and otherwise when the model runs."""
@@ -159,7 +219,8 @@ class Builder:
         if cond is False:
             raise ShapeError(message)
         if cond is not True and self._recall(cond) is None:
-            self._results[-1][cond] = self.emitter.match_cast(ir.ShapeExpr([flag(cond)]), ir.ShapeType([1]))
+            where = "".join(f"node {name!r}: " for name in self.emitter.origin)
+            self._results[-1][cond] = self.emitter.bind(op.check_sizes(cond, where + message))
 
     @contextmanager
     def _keeping_guards(self) -> Iterator[None]:

@@ -1,7 +1,5 @@
 """Decisions about symbolic integers, as symbolic integers that are 0 or 1."""
 
-from collections.abc import Sequence
-
 from relax import sym
 from relax.sym import Dim
 
@@ -25,13 +23,13 @@ def choose(chosen: Dim, then: Dim, otherwise: Dim) -> Dim:
     return chosen * then + (1 - chosen) * otherwise
 
 
-def pick(position: Dim, options: Sequence[Dim]) -> Dim:
-    """`options[position]`, or 0 if there is none."""
-    return sym.total(flag(sym.equal(position, i)) * option for i, option in enumerate(options))
-
-
 def truncated_quotient(a: Dim, b: Dim) -> Dim:
     """`a / b` cut towards zero."""
     if sym.nonnegative(b):
         return a // b if sym.nonnegative(a) else sym.maximum(a, 0) // b - sym.maximum(-a, 0) // b
     return choose(flag(b < 0), -1, 1) * truncated_quotient(a, sym.maximum(b, -b, 0))
+
+
+def from_data(*dims: Dim) -> bool:
+    """Whether any of `dims` rests on an integer that was read from a tensor, and so may be negative."""
+    return any(var.signed for var in sym.free_vars(*dims))

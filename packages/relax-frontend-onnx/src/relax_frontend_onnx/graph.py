@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import onnx
@@ -12,9 +13,10 @@ from onnx import AttributeProto
 
 import relax_frontend_onnx.converters  # noqa: F401  (importing it fills CONVERTERS)
 from relax import ir, plugins
-from relax.errors import ModelError, RelaxError, UnsupportedError
+from relax.errors import ModelError, RelaxError, ShapeError, UnsupportedError
 from relax_frontend_onnx import schemas
 from relax_frontend_onnx.builder import Builder
+from relax_frontend_onnx.control import Branch, RanksDiffer, branch
 from relax_frontend_onnx.files import ModelFile
 from relax_frontend_onnx.interface import type_proto
 from relax_frontend_onnx.limits import MAX_NESTING, MAX_NODES
@@ -22,9 +24,9 @@ from relax_frontend_onnx.node import Node
 from relax_frontend_onnx.ordering import all_nodes, needed_nodes, node_name
 from relax_frontend_onnx.registry import CONVERTERS, Converter
 from relax_frontend_onnx.tensors import sparse_tensor, stored_tensor
-from relax_frontend_onnx.values import Narrow, Value
+from relax_frontend_onnx.values import Narrow, Tensor, Value
 
-_MISFITS = (ValueError, IndexError, TypeError, ArithmeticError)
+_MISFITS = (ValueError, LookupError, TypeError, ArithmeticError)
 """What Python raises when a converter meets ranks or lengths that its operator does not allow."""
 
 
@@ -59,21 +61,31 @@ class Importer:
         return self._definitions[key]  # type: ignore[no-any-return]
 
     def refuse_unsupported(self) -> None:
-        """Name, all at once, the operators that nothing translates."""
+        """Name, all at once, the operators that nothing translates; and refuse endless functions."""
         model = self.file.proto
         missing: dict[str, str] = {}
-        pending, seen = [(model.graph.node, schemas.opsets_of(model.opset_import))], set()
-        while pending:
-            nodes, opsets = pending.pop()
-            for node in all_nodes(nodes):
+        sizes: dict[int, int] = {}
+
+        def expanded_size(nodes: Sequence[onnx.NodeProto], opsets: dict[str, int], depth: int) -> int:
+            total = 0
+            for node in all_nodes(nodes, depth):
                 domain = schemas.domain_of(node.domain)
                 found = self.definition(node, opsets.get(domain, 1))
                 if found is None:
                     where = f"node {node_name(node)!r}, opset {opsets.get(domain, 1)}"
                     missing.setdefault(schemas.qualified(domain, node.op_type), where)
-                elif isinstance(found, onnx.FunctionProto) and id(found) not in seen:
-                    seen.add(id(found))
-                    pending.append((found.node, opsets | schemas.opsets_of(found.opset_import)))
+                elif isinstance(found, onnx.FunctionProto) and id(found) not in sizes:
+                    sizes[id(found)] = -1
+                    sizes[id(found)] = expanded_size(
+                        found.node, opsets | schemas.opsets_of(found.opset_import), depth + 1
+                    )
+                if sizes.get(id(found)) == -1:
+                    raise ModelError(f"the function {node.op_type!r} calls itself")
+                total += 1 + sizes.get(id(found), 0)
+            return total
+
+        if expanded_size(model.graph.node, schemas.opsets_of(model.opset_import), 0) > MAX_NODES:
+            raise UnsupportedError(f"{self.file.label} expands to more than the limit of {MAX_NODES} nodes")
         if missing:
             count = f"{len(missing)} operators" if len(missing) > 1 else "an operator"
             listed = ", ".join(f"{name} ({where})" for name, where in missing.items())
@@ -99,7 +111,7 @@ class Frame:
 
     def constants(
         self, graph: onnx.GraphProto, detached: Sequence[memoryview | None] = ()
-    ) -> dict[str, Value]:
+    ) -> dict[str, Tensor]:
         """The initialisers of a graph."""
         file = self.importer.file
         raws = detached or [None] * len(graph.initializer)
@@ -119,33 +131,47 @@ class Frame:
     def outputs(self, graph: onnx.GraphProto) -> list[Value]:
         """Emit a graph whose inputs and initialisers have their values."""
         names = [info.name for info in graph.output]
-        results = self._run(graph.node, names)
-        for name, value in zip(names, results):
-            if value is None:
-                raise ModelError(f"the graph returns {name!r}, which has no value")
-        return [value for value in results if value is not None]
+        return self._run(needed_nodes(graph.node, names, self.values), names)
 
-    def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value | None]:
+    def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
         emitter = self.importer.builder.emitter
         outer = emitter.origin
-        for node in needed_nodes(nodes, outputs, self.values):
-            name = node_name(node)
-            opset = self.opsets.get(schemas.domain_of(node.domain), 1)
-            emitter.origin = outer or (name,)
+        for position, proto in enumerate(nodes):
+            opset = self.opsets.get(schemas.domain_of(proto.domain), 1)
+            node = Node(node_name(proto), proto.op_type, opset, list(proto.output), self)
+            emitter.origin = outer or (node.name,)
             try:
-                self._convert(node, Node(name, node.op_type, opset, list(node.output), self))
+                self._define(node, self._convert(proto, node))
+            except RanksDiffer as fork:
+                emitter.origin = outer
+                rests = [
+                    partial(self._go_on, node, start, nodes[position + 1 :], outputs)
+                    for start in fork.branches
+                ]
+                return list(branch(self.importer.builder, fork.cond, rests, same_ranks=False))
             except (RelaxError, *_MISFITS) as error:
-                where = f"node {name!r} ({node.op_type}, opset {opset})"
+                where = f"node {node.name!r} ({node.op_type}, opset {opset})"
                 if isinstance(error, RelaxError):
                     raise type(error)(f"{where}: {error}") from None
-                raise ModelError(
+                raise ShapeError(
                     f"{where}: its inputs and attributes do not fit together ({error})"
                 ) from error
             finally:
                 emitter.origin = outer
-        return [self.values[name] for name in outputs]
+        results = [self.values[name] for name in outputs]
+        if None in results:
+            raise ModelError(f"{outputs[results.index(None)]!r} is returned, but has no value")
+        return [value for value in results if value is not None]
 
-    def _convert(self, proto: onnx.NodeProto, node: Node) -> None:
+    def _go_on(
+        self, node: Node, start: Branch, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
+    ) -> list[Value]:
+        """The rest of a graph, after one branch of `node`."""
+        frame = replace(self, values=self.values.new_child())
+        frame._define(node, start())
+        return frame._run(nodes, outputs)
+
+    def _convert(self, proto: onnx.NodeProto, node: Node) -> Sequence[Value | None]:
         importer = self.importer
         importer.nodes_left -= 1
         if importer.nodes_left < 0:
@@ -158,7 +184,7 @@ class Frame:
         if definition is None:
             raise UnsupportedError("the operator cannot be imported")
         if isinstance(definition, Converter):
-            results = definition(node, inputs, {name: self._decoded(a) for name, a in attributes.items()})
+            return definition(node, inputs, {name: self._decoded(a) for name, a in attributes.items()})
         else:
             if not isinstance(definition, onnx.FunctionProto):
                 call = onnx.NodeProto(
@@ -168,7 +194,9 @@ class Frame:
                     attribute=attributes.values(),
                 )
                 definition = schemas.body_of(definition, call, node.opset, list(map(type_proto, inputs)))
-            results = self._call(definition, inputs, attributes, node)
+            return self._call(definition, inputs, attributes, node)
+
+    def _define(self, node: Node, results: Sequence[Any]) -> None:
         for position, name in enumerate(node.outputs):
             if name:
                 if position >= len(results) or results[position] is None:
@@ -209,7 +237,7 @@ class Frame:
             self.depth + 1,
         )
         wanted = [name for position, name in enumerate(function.output) if node.wants(position)]
-        results = dict(zip(wanted, frame._run(function.node, wanted)))
+        results = dict(zip(wanted, frame._run(needed_nodes(function.node, wanted, values), wanted)))
         return [results.get(name) for name in function.output]
 
     def _resolved(self, proto: onnx.NodeProto) -> list[AttributeProto]:

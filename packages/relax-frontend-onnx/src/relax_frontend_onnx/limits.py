@@ -15,6 +15,8 @@ MAX_NESTING = 32
 """Of subgraphs and functions in each other."""
 MAX_NODES = 1_000_000
 """After the functions are expanded."""
+MAX_RETRIES = 1000
+"""How often a branch or a loop's body is built again, after more is known about its types."""
 MAX_UNROLLED = 4096
 """Of any list that is spelt out on import, such as the parts of a split."""
 MAX_FOLDED = 1024

@@ -12,6 +12,7 @@ from relax_frontend_onnx import schemas
 from relax_frontend_onnx.files import ModelFile, Source, open_model
 from relax_frontend_onnx.graph import Frame, Importer
 from relax_frontend_onnx.interface import parameter
+from relax_frontend_onnx.kinds import packed
 from relax_frontend_onnx.values import Narrow, as_type, stored
 
 
@@ -73,11 +74,13 @@ def import_file(
 
     with importer.builder.scope(params):
         results = frame.outputs(graph)
-        outputs = [stored(result) for result in results]
-        body = importer.builder.close(outputs[0] if len(outputs) == 1 else ir.Tuple(outputs))
+        outputs = list(map(packed, results))
+        # A sequence may be a tuple itself, which alone would pass for several outputs.
+        is_bare = len(results) == 1 and isinstance(results[0], ir.Expr | Narrow)
+        body = importer.builder.close(outputs[0] if is_bare else ir.Tuple(outputs))
     attrs["output_names"] = [str(info.name) for info in graph.output]
     for key, values in (("input_dtypes", given), ("output_dtypes", results)):
         if any(isinstance(value, Narrow) for value in values):
             attrs[key] = [value.dtype if isinstance(value, Narrow) else None for value in values]
-    main = ir.remove_unused(normal_function(params, body, None, True, attrs))
+    main = ir.remove_unused(normal_function(params, body, None, importer.builder.is_pure, attrs))
     return ir.IRModule({**importer.builder.emitter.functions, "main": main})

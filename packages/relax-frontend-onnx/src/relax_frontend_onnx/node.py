@@ -12,7 +12,7 @@ from relax import dtypes, ir, sym
 from relax.errors import DTypeError, ModelError, UnsupportedError
 from relax.sym import Dim
 from relax_frontend_onnx.builder import Builder
-from relax_frontend_onnx.values import Value, contents_of
+from relax_frontend_onnx.values import Value
 
 if TYPE_CHECKING:
     from relax_frontend_onnx.graph import Frame
@@ -51,8 +51,7 @@ class Node:
         tensor = self.emit(tensor)
         if not dtypes.is_integer(tensor.dtype):
             raise DTypeError(f"integers are needed, not {tensor.dtype}")
-        contents = contents_of(tensor)
-        return list(self.builder.read_integers(tensor) if contents is None else contents.ravel().tolist())
+        return list(self.builder.read_integers(tensor))
 
     def sizes(self, tensor: ir.Expr) -> list[Dim]:
         """The elements of an integer tensor, none of which may be negative."""
@@ -65,17 +64,14 @@ class Node:
             raise ModelError(f"one integer is needed, not {len(values)}")
         return values[0]
 
+    def size(self, tensor: ir.Expr) -> Dim:
+        """The one element of an integer tensor, which may not be negative."""
+        return self.builder.sizes([self.integer(tensor)])[0]
+
     def known(self, tensor: ir.Expr) -> list[Any] | None:
         """The elements of a tensor, if it is a constant."""
         tensor = self.emit(tensor)
         return list(tensor.data.ravel().tolist()) if isinstance(tensor, ir.Constant) else None
-
-    def constant(self, tensor: ir.Expr, what: str) -> list[Any]:
-        """The elements of a tensor that has to be a constant."""
-        values = self.known(tensor)
-        if values is None:
-            raise UnsupportedError(f"{what} must be known on import, not only at run time")
-        return values
 
     def subgraph(self, graph: onnx.GraphProto, inputs: Sequence[Value] = ()) -> list[Value]:
         """Emit a graph that sees the values around this node, and return its outputs."""

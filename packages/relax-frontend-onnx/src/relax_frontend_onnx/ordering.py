@@ -20,7 +20,7 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 def all_nodes(nodes: Sequence[onnx.NodeProto], depth: int = 0) -> Iterator[onnx.NodeProto]:
     """The nodes, and those of their subgraphs."""
     if depth > MAX_NESTING:
-        raise UnsupportedError(f"subgraphs are nested deeper than the limit of {MAX_NESTING}")
+        raise UnsupportedError(f"functions and subgraphs are nested deeper than the limit of {MAX_NESTING}")
     for node in nodes:
         yield node
         for graph in subgraphs(node):

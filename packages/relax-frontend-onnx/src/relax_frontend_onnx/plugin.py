@@ -16,7 +16,21 @@ def _accepts(source: object) -> bool:
     return isinstance(source, bytes | bytearray | memoryview) or type(source).__name__ == "ModelProto"
 
 
-_KERNELS = {"slice": "dynamic:strided", "reduce": "dynamic:reduce"}
+_KERNELS = {
+    "slice": "dynamic:strided",
+    "reduce": "dynamic:reduce",
+    "decode": "narrow:decode",
+    "encode": "narrow:encode",
+    "reinterpret": "narrow:reinterpret",
+    "col2im": "columns:col2im",
+    "deformed_columns": "columns:deformed_columns",
+    "fourier": "spectra:fourier",
+    "mel_weights": "spectra:mel_weights",
+    "det": "determinant:det",
+    "derive_key": "noise:derive_key",
+    "random": "noise:random",
+    "append_to_cache": "caches:append_to_cache",
+}
 
 
 @hookimpl

@@ -36,8 +36,41 @@ class Narrow:
         return self.bits.shape
 
 
+@dataclass(frozen=True)
+class Kind:
+    """What is known of a value on import. `dtype` and `dims` are those of the tensors in it."""
+
+    dtype: str
+    dims: tuple[Dim | None, ...] | None
+    sequence: bool = False
+    optional: bool = False
+    vacant: bool = False
+    """Whether it is known to hold no tensor, so that `dims` says nothing."""
+
+    def __str__(self) -> str:
+        what = "sequence" if self.sequence else "tensor"
+        return f"{'an optional' if self.optional else 'a'} {what} of {self.dtype}"
+
+
+@dataclass(frozen=True)
+class SequenceValue:
+    """`held` is a `Tuple` if the items are known on import, and else a list that the VM holds."""
+
+    kind: Kind
+    held: ir.Expr
+
+
+@dataclass(frozen=True)
+class OptionalValue:
+    """It is in `held` if only the VM knows whether it is missing, and else in `content` if it is not."""
+
+    kind: Kind
+    content: Tensor | SequenceValue | None = None
+    held: ir.Expr | None = None
+
+
 Tensor: TypeAlias = ir.Expr | Narrow
-Value: TypeAlias = Tensor
+Value: TypeAlias = Tensor | SequenceValue | OptionalValue
 
 
 def as_type(stored: ir.Expr, dtype: str) -> Tensor:

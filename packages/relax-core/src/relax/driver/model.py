@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from relax import ir
+from relax.driver.narrow import from_patterns, to_patterns
 from relax.errors import InputError
 from relax.op.core import fields_of
 from relax.plugins import suggestion
@@ -33,7 +34,11 @@ def _specs(
 ) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
     fields = fields_of(result)
     labels = attrs.get("output_names") or [f"output{index}" for index in range(len(fields))]
-    return tuple(map(_spec, names, params)), tuple(map(_spec, labels, fields))
+    inputs, outputs = list(map(_spec, names, params)), list(map(_spec, labels, fields))
+    for specs, key in ((inputs, "input_dtypes"), (outputs, "output_dtypes")):
+        for position, dtype in enumerate(attrs.get(key, ())):
+            specs[position] = replace(specs[position], dtype=dtype or specs[position].dtype)
+    return tuple(inputs), tuple(outputs)
 
 
 def signature(mod: ir.IRModule) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
@@ -59,6 +64,7 @@ class Model:
         routine = exe.routines[self._name]
         self._names, self._several = routine.names, isinstance(routine.result, ir.TupleType)
         self.inputs, self.outputs = _specs(routine.names, routine.params, routine.result, routine.attrs)
+        self._narrow_inputs, self._narrow_outputs = map(routine.attrs.get, ("input_dtypes", "output_dtypes"))
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The outputs for `inputs` by name, as numpy arrays in the model's order."""
@@ -92,8 +98,14 @@ class Model:
         return [inputs[name] for name in self._names]
 
     def _run(self, args: Sequence[Any]) -> list[Any]:
+        if self._narrow_inputs:
+            args = [
+                *map(to_patterns, args, self._narrow_inputs, self._names),
+                *args[len(self._narrow_inputs) :],
+            ]
         result = self.vm.call(self._name, args)
-        return [self._host(value) for value in (result if self._several else [result])]
+        outputs = [self._host(value) for value in (result if self._several else [result])]
+        return list(map(from_patterns, outputs, self._narrow_outputs)) if self._narrow_outputs else outputs
 
     def _host(self, value: Any) -> Any:
         if type(value) is tuple:

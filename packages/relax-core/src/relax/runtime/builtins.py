@@ -12,6 +12,7 @@ from relax import dtypes, ir, sym
 from relax.errors import ExecutionError, FailedAssertionError, InputError, PluginError
 from relax.op.core import fields_of
 from relax.plugins import suggestion
+from relax.runtime.objects import OBJECT_BUILTINS
 from relax.runtime.offloaded import offloaded
 from relax.runtime.values import Closure, ShapeTuple
 
@@ -94,6 +95,7 @@ def _print(context: Context, template: str, *values: Any) -> tuple[()]:
 
 
 BUILTINS: dict[str, Callable[..., Any]] = {
+    **OBJECT_BUILTINS,
     "shape_of": lambda context, tensor: ShapeTuple(tensor.shape),
     "tensor_to_shape": lambda context, tensor: ShapeTuple(
         context.vm.runner.to_host(tensor).reshape(-1).tolist()

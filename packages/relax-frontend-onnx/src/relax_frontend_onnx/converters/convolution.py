@@ -6,6 +6,7 @@ from relax import op, sym
 from relax.errors import ModelError, ShapeError
 from relax.ir import Expr, Op
 from relax.sym import Dim
+from relax_frontend_onnx.kernels.columns import col2im, deformed_columns
 from relax_frontend_onnx.node import Node
 from relax_frontend_onnx.registry import Ints, converter
 from relax_frontend_onnx.windows import per_axis, split_padding, windows
@@ -80,3 +81,50 @@ def conv_transpose(
             extra = [more + sym.maximum(want - have, 0) for more, have, want in zip(extra, full, wanted)]
     y = Op.get(f"nn.conv{rank}d_transpose")(x, weight, w.strides, padding, extra, w.dilations, group)
     return y if bias is None else y + per_channel(bias, y)
+
+
+@converter("DeformConv")
+def deform_conv(
+    node: Node,
+    x: Expr,
+    weight: Expr,
+    offset: Expr,
+    bias: Expr | None,
+    mask: Expr | None,
+    *,
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    offset_group: int = 1,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Any:
+    check_kernel(node, weight, kernel_shape)
+    filters, depth, *taps = weight.shape
+    w = windows(x, taps, "NOTSET", pads, strides, dilations)
+    columns = deformed_columns(x, offset, mask, taps, w.strides, w.padding, w.dilations, offset_group)
+    batch, counts, inner = x.shape[0], columns.shape[3:], depth * sym.product(taps)
+    grouped = op.reshape(columns, [batch, group, inner, sym.product(counts)])
+    y = op.reshape(
+        op.matmul(op.reshape(weight, [group, filters // group, inner]), grouped), [batch, filters, *counts]
+    )
+    return y if bias is None else y + per_channel(bias, y)
+
+
+@converter("Col2Im")
+def columns_to_image(
+    node: Node,
+    x: Expr,
+    image_shape: Expr,
+    block_shape: Expr,
+    *,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Any:
+    image, block = node.sizes(image_shape), node.sizes(block_shape)
+    rank = len(image)
+    if len(block) != rank:
+        raise ShapeError(f"the image has {rank} dimensions, but the block has {len(block)}")
+    steps, gaps = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
+    return col2im(x, image, block, steps, per_axis("pads", pads, 2 * rank, 0), gaps)

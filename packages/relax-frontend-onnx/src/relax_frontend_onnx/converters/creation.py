@@ -9,7 +9,7 @@ from relax.errors import DTypeError, ModelError
 from relax.ir import Expr
 from relax.op.definition import normalize_axis
 from relax_frontend_onnx.element_types import dtype_of
-from relax_frontend_onnx.flags import choose, flag
+from relax_frontend_onnx.flags import choose, flag, from_data
 from relax_frontend_onnx.limits import MAX_SYMBOLIC
 from relax_frontend_onnx.node import Node, one_of
 from relax_frontend_onnx.registry import Floats, Ints, converter
@@ -76,7 +76,7 @@ def arange(node: Node, start: Expr, limit: Expr, delta: Expr, *, stash_type: int
     (count,) = node.builder.sizes([sym.maximum(sym.ceildiv(span, sym.maximum(step, -step, 1)), 0)])
     if isinstance(count, int) and count <= MAX_SYMBOLIC:
         return integers([begin + step * i for i in range(count)], dtype)
-    if isinstance(step, int) and not any(var.signed for var in sym.free_vars(begin, end)):
+    if isinstance(step, int) and not from_data(begin, end):
         return op.arange(begin, end, step, dtype)
     return (op.arange(0, count, 1, "int64") * integers(step) + integers(begin)).astype(dtype)
 

@@ -5,6 +5,7 @@ from typing import Any
 from relax import op
 from relax.errors import ShapeError
 from relax.ir import Expr
+from relax_frontend_onnx.kernels.determinant import det
 from relax_frontend_onnx.node import Node
 from relax_frontend_onnx.registry import converter
 
@@ -26,9 +27,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    if len(a.shape) != 2 or len(b.shape) != 2:
+    if len(b.shape) != 2 or (len(a.shape) != 2 and node.opset < 29):
         raise ShapeError(f"it needs two matrices, not the shapes {a.shape} and {b.shape}")
-    y = op.matmul(op.permute_dims(a, [1, 0]) if transA else a, op.permute_dims(b, [1, 0]) if transB else b)
+    y = op.matmul(_transposed(a, transA, 0), _transposed(b, transB, 0))
     y = y if alpha == 1 else y * alpha
     if c is None or beta == 0:
         return y
@@ -39,3 +40,33 @@ def gemm(
 @converter("Einsum")
 def einsum(node: Node, *operands: Expr, equation: str) -> Any:
     return op.einsum(operands, equation)
+
+
+@converter("Det")
+def determinant(node: Node, x: Expr) -> Any:
+    return det(x)
+
+
+def _transposed(x: Expr, matrix: int, batch: int) -> Any:
+    order = list(range(len(x.shape)))
+    if batch:
+        order = [*order[1:-1], 0, order[-1]]
+    if matrix:
+        order[-2:] = order[-2:][::-1]
+    return op.permute_dims(x, order) if matrix or batch else x
+
+
+@converter("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
+def fused_matmul(
+    node: Node,
+    a: Expr,
+    b: Expr,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Any:
+    y = op.matmul(_transposed(a, transA, transBatchA), _transposed(b, transB, transBatchB))
+    return y if alpha == 1 else y * alpha

@@ -44,7 +44,7 @@ def layer_norm(
         )
         y = y if bias is None else y + op.broadcast_to(bias, x.shape)
     if not node.wants(1) and not node.wants(2):
-        return y
+        return [y]
     wide = widened(data)
     moments = op.mean(wide, axes, keepdims=True), op.rsqrt(op.variance(wide, axes, keepdims=True) + epsilon)
     return [y, *(moment.astype(dtype_of(stash_type)) for moment in moments)]
@@ -146,3 +146,59 @@ def softmax(node: Node, x: Expr, *, axis: int | None = None) -> Any:
     if node.opset >= 13 or along == rank - 1:
         return function(x, along - rank)
     return op.reshape(function(op.reshape(x, [*x.shape[:along], sym.product(x.shape[along:])]), -1), x.shape)
+
+
+def _with_skip(x: Expr, skip: Expr, bias: Expr | None) -> Any:
+    return (x if bias is None else x + bias) + op.broadcast_to(skip, x.shape)
+
+
+@converter("com.microsoft.SkipLayerNormalization")
+def skip_layer_norm(
+    node: Node,
+    x: Expr,
+    skip: Expr,
+    gamma: Expr,
+    beta: Expr | None,
+    bias: Expr | None,
+    *,
+    epsilon: float = 1e-12,
+) -> Any:
+    total = _with_skip(x, skip, bias)
+    y, *moments = layer_norm(node, total, gamma, beta, epsilon=epsilon)
+    return [y, *(moments or [None, None]), total]
+
+
+@converter("com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_rms_norm(
+    node: Node, x: Expr, skip: Expr, gamma: Expr, bias: Expr | None, *, epsilon: float = 1e-12
+) -> Any:
+    total = _with_skip(x, skip, bias)
+    return [op.nn.rms_norm(total, gamma, -1, epsilon), None, None, total]
+
+
+@converter("com.microsoft.EmbedLayerNormalization")
+def embed_layer_norm(
+    node: Node,
+    ids: Expr,
+    segment_ids: Expr | None,
+    words: Expr,
+    positions: Expr,
+    segments: Expr | None,
+    gamma: Expr,
+    beta: Expr,
+    mask: Expr | None,
+    position_ids: Expr | None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> Any:
+    one_of("mask_index_type", mask_index_type, 0, 1)
+    batch, length = ids.shape
+    places = op.arange(0, length, 1, "int64") if position_ids is None else position_ids
+    total = op.take(words, ids, 0) + op.take(positions, places, 0)
+    if (segment_ids is None) != (segments is None):
+        raise ModelError("the segments need both their ids and their embeddings")
+    if segments is not None:
+        total = total + op.take(segments, segment_ids, 0)
+    lengths = op.zeros([batch], "int32") if mask is None else op.sum(op.equal(mask, 1).astype("int32"), 1)
+    return [op.nn.layer_norm(total, gamma, beta, -1, epsilon), lengths, total]

@@ -6,8 +6,7 @@ from typing import Any
 from relax import dtypes, op
 from relax.ir import Expr, Op
 from relax.sym import Dim
-from relax_frontend_onnx.axes import are_fixed, marks, without_marked
-from relax_frontend_onnx.flags import choose
+from relax_frontend_onnx.axes import are_fixed, marks, pick, without_marked
 from relax_frontend_onnx.kernels.dynamic import reduce
 from relax_frontend_onnx.node import Node
 from relax_frontend_onnx.registry import converter
@@ -17,20 +16,20 @@ class _Reducer:
     """Applies the elementary reductions over one list of axes."""
 
     def __init__(self, node: Node, rank: int, axes: list[Dim], keepdims: bool) -> None:
-        self.sizes, self.axes, self.keepdims = node.builder.sizes, axes, keepdims
+        self.node, self.axes, self.keepdims = node, axes, keepdims
         self.marked = [] if are_fixed(axes) else marks(node, axes, rank)
 
     def __call__(self, kind: str, x: Expr, keepdims: bool = False) -> Any:
         keepdims = keepdims or self.keepdims
         if are_fixed(self.axes):
             return Op.get(kind)(x, self.axes, keepdims) if self.axes else x
-        kept = self.sizes([choose(mark, 1, size) for mark, size in zip(self.marked, x.shape)])
-        reduced = self.sizes([choose(mark, size, 1) for mark, size in zip(self.marked, x.shape)])
+        kept = [pick(self.node, mark, [size, 1]) for mark, size in zip(self.marked, x.shape)]
+        reduced = [pick(self.node, mark, [1, size]) for mark, size in zip(self.marked, x.shape)]
         result = reduce(x, kept, reduced, kind)
         return (
             result
             if keepdims
-            else op.reshape(result, self.sizes(without_marked(kept, self.marked, len(self.axes))))
+            else op.reshape(result, without_marked(self.node, kept, self.marked, len(self.axes)))
         )
 
 

@@ -6,8 +6,8 @@ from relax import op, sym
 from relax.errors import ModelError, ShapeError
 from relax.ir import Expr
 from relax.sym import Dim
-from relax_frontend_onnx.axes import are_fixed, marks, without_marked
-from relax_frontend_onnx.flags import choose, flag, pick
+from relax_frontend_onnx.axes import are_fixed, marks, pick, without_marked
+from relax_frontend_onnx.flags import flag, from_data
 from relax_frontend_onnx.node import Node, one_of
 from relax_frontend_onnx.registry import Ints, converter
 
@@ -20,8 +20,11 @@ def _copy_zeros(node: Node, target: list[Dim], shape: tuple[Dim, ...]) -> list[D
     for axis, (size, copied) in enumerate(zip(target, shape)):
         if sym.same(size, copied):
             continue
-        if isinstance(size, int) or sym.same(total, 0) or sym.exact_quotient(total, size) is None:
-            sizes[axis] = size + flag(sym.equal(size, 0)) * copied
+        if isinstance(size, int):
+            sizes[axis] = size or copied
+        elif sym.same(total, 0) or sym.exact_quotient(total, size) is None:
+            either = size + flag(sym.equal(size, 0)) * copied
+            sizes[axis] = node.builder.abbreviated(either, signed=True) if from_data(size) else either
         else:
             # A factor of the data's size is 0 only when the data is empty. The copy then gives a valid shape
             # only if another size is 0 or open, and refusing that rare case keeps all other shapes simple.
@@ -40,11 +43,11 @@ def reshape(node: Node, data: Expr, shape: Expr, *, allowzero: int = 0) -> Any:
         target = _copy_zeros(node, target, data.shape)
     if all(isinstance(size, int) or sym.nonnegative(size) for size in target):
         return op.reshape(data, target)
-    is_open = [flag(sym.equal(size, -1)) for size in target]
+    is_open = [node.builder.abbreviated(flag(sym.equal(size, -1))) for size in target]
     node.require(sym.total(is_open) <= 1, "more than one size is -1")
     given = node.builder.sizes([size + 2 * chosen for size, chosen in zip(target, is_open)])
     share = sym.product(data.shape) // sym.maximum(sym.product(given), 1)
-    return op.reshape(data, node.builder.sizes([choose(c, share, size) for c, size in zip(is_open, given)]))
+    return op.reshape(data, [pick(node, chosen, [size, share]) for chosen, size in zip(is_open, given)])
 
 
 @converter("Flatten", moves=True)
@@ -62,7 +65,7 @@ def squeeze(node: Node, data: Expr, axes: Expr | None) -> Any:
     marked = marks(node, listed, len(data.shape))
     ones = sym.all_of(sym.equal(mark * (size - 1), 0) for mark, size in zip(marked, data.shape))
     node.require(ones, f"a dimension of {data.shape} that is to be removed is not 1")
-    return op.reshape(data, node.builder.sizes(without_marked(data.shape, marked, len(listed))))
+    return op.reshape(data, without_marked(node, data.shape, marked, len(listed)))
 
 
 @converter("Unsqueeze", moves=True)
@@ -71,8 +74,8 @@ def unsqueeze(node: Node, data: Expr, axes: Expr) -> Any:
     if are_fixed(listed):
         return op.expand_dims(data, listed)
     new = marks(node, listed, len(data.shape) + len(listed))
-    sizes = [choose(mark, 1, pick(axis - sym.total(new[:axis]), data.shape)) for axis, mark in enumerate(new)]
-    return op.reshape(data, node.builder.sizes(sizes))
+    olds = [pick(node, axis - sym.total(new[:axis]), data.shape) for axis in range(len(new))]
+    return op.reshape(data, [pick(node, mark, [size, 1]) for mark, size in zip(new, olds)])
 
 
 @converter("Transpose", moves=True)

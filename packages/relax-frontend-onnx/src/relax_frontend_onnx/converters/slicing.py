@@ -10,7 +10,7 @@ from relax.ir import Expr
 from relax.op.definition import normalize_axes, normalize_axis
 from relax.sym import Dim
 from relax_frontend_onnx.axes import are_fixed, from_front, spread
-from relax_frontend_onnx.flags import choose, flag
+from relax_frontend_onnx.flags import choose, flag, from_data
 from relax_frontend_onnx.kernels.dynamic import strided
 from relax_frontend_onnx.node import Node, one_of
 from relax_frontend_onnx.registry import Ints, converter
@@ -28,20 +28,24 @@ def _positions(node: Node, tensor: Expr) -> list[Dim]:
     return node.ints(tensor)
 
 
-def _clamped(position: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
-    return sym.minimum(sym.maximum(position + flag(position < 0) * size, low), high)
+def _clamped(node: Node, position: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
+    clamped = sym.minimum(sym.maximum(position + flag(position < 0) * size, low), high)
+    return node.builder.abbreviated(clamped, signed=True) if from_data(clamped) else clamped
 
 
 def _slice_at_run_time(node: Node, x: Expr, axes: Sequence[Dim], *bounds: Sequence[Dim]) -> Any:
     rank = len(x.shape)
     near = [[max(-_FAR, min(v, _FAR)) if isinstance(v, int) else v for v in bound] for bound in bounds]
     along = from_front(node, axes, rank)
-    starts, ends, steps = (spread(along, b, d) for b, d in zip(near, ([0] * rank, x.shape, [1] * rank)))
+    starts, ends, steps = (spread(node, along, b, d) for b, d in zip(near, ([0] * rank, x.shape, [1] * rank)))
     firsts, counts = [], []
     for size, start, end, step in zip(x.shape, starts, ends, steps):
         node.require(step != 0, "a step is 0")
-        (back,) = node.builder.sizes([flag(step < 0)])
-        first, stop = _clamped(start, size, 0, size - back), _clamped(end, size, -back, size - back)
+        back = node.builder.abbreviated(flag(step < 0))
+        first, stop = (
+            _clamped(node, start, size, 0, size - back),
+            _clamped(node, end, size, -back, size - back),
+        )
         firsts.append(first)
         span = choose(back, first - stop, stop - first)
         counts.append(sym.maximum(sym.ceildiv(span, sym.maximum(step, -step, 1)), 0))
@@ -55,8 +59,7 @@ def slice_(node: Node, data: Expr, starts: Expr, ends: Expr, axes: Expr | None, 
     strides: list[Dim] = [1] * len(begin) if steps is None else _positions(node, steps)
     if not len(begin) == len(end) == len(along) == len(strides):
         raise ModelError("starts, ends, axes and steps differ in length")
-    from_data = any(var.signed for var in sym.free_vars(*begin, *end))
-    if from_data or not are_fixed(along) or not are_fixed(strides):
+    if from_data(*begin, *end) or not are_fixed(along) or not are_fixed(strides):
         return _slice_at_run_time(node, data, along, begin, end, strides)
     for position, (axis, start, step) in enumerate(zip(along, begin, strides)):
         # Going backwards from before the first element, ONNX starts at that element and Python takes nothing.
@@ -99,7 +102,9 @@ def pad(
     along = from_front(node, range(rank) if axes is None else node.ints(axes), rank)
     if len(widths) != 2 * len(along):
         raise ModelError(f"there are {len(widths)} pads for {len(along)} axes")
-    before, after = (spread(along, half, [0] * rank) for half in (widths[: len(along)], widths[len(along) :]))
+    before, after = (
+        spread(node, along, half, [0] * rank) for half in (widths[: len(along)], widths[len(along) :])
+    )
     if value is not None:
         value = None if value.shape == (0,) else op.reshape(value, ()).astype(data.dtype)
     return op.nn.pad(data, list(zip(before, after)), _PAD_MODES[one_of("mode", mode, *_PAD_MODES)], value)
@@ -107,7 +112,7 @@ def pad(
 
 @converter("CenterCropPad")
 def center_crop_pad(node: Node, x: Expr, shape: Expr, *, axes: Ints | None = None) -> Any:
-    wanted = spread(normalize_axes(axes, len(x.shape)), node.sizes(shape), x.shape)
+    wanted = spread(node, normalize_axes(axes, len(x.shape)), node.sizes(shape), x.shape)
     before = [
         sym.maximum(new - old, 0) // 2 - sym.maximum(old - new, 0) // 2 for new, old in zip(wanted, x.shape)
     ]

@@ -1,0 +1,93 @@
+"""Activation functions."""
+
+from typing import Any
+
+from relax import op, sym
+from relax.ir import Expr
+from relax_frontend_onnx.converters.normalization import widened
+from relax_frontend_onnx.node import Node, one_of
+from relax_frontend_onnx.registry import converter
+
+
+@converter("LeakyRelu")
+def leaky_relu(node: Node, x: Expr, *, alpha: float = 0.01) -> Any:
+    return op.nn.leakyrelu(x, alpha)
+
+
+@converter("PRelu")
+def prelu(node: Node, x: Expr, slope: Expr) -> Any:
+    if node.opset < 7 and len(slope.shape) == 1 and not sym.same(slope.shape[0], 1):
+        return op.nn.prelu(x, slope, 1)
+    return op.where(x < 0, x * op.broadcast_to(slope, x.shape), x)
+
+
+@converter("ThresholdedRelu")
+def thresholded_relu(node: Node, x: Expr, *, alpha: float = 1.0) -> Any:
+    return op.where(x > alpha, x, 0)
+
+
+@converter("Elu")
+def elu(node: Node, x: Expr, *, alpha: float = 1.0) -> Any:
+    return op.nn.elu(x, alpha)
+
+
+@converter("Selu")
+def selu(node: Node, x: Expr, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Any:
+    return (op.nn.elu(widened(x), alpha) * gamma).astype(x.dtype)
+
+
+@converter("Celu")
+def celu(node: Node, x: Expr, *, alpha: float = 1.0) -> Any:
+    wide = widened(x)
+    return op.where(wide > 0, wide, op.expm1(wide / alpha) * alpha).astype(x.dtype)
+
+
+@converter("HardSigmoid")
+def hard_sigmoid(node: Node, x: Expr, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
+    return op.clip(widened(x) * alpha + beta, 0, 1).astype(x.dtype)
+
+
+@converter("HardSwish")
+def hard_swish(node: Node, x: Expr) -> Any:
+    wide = widened(x)
+    return (wide * hard_sigmoid(node, wide, alpha=1 / 6)).astype(x.dtype)
+
+
+@converter("Softplus")
+def softplus(node: Node, x: Expr) -> Any:
+    return op.log_add_exp(x, 0)
+
+
+@converter("Softsign")
+def softsign(node: Node, x: Expr) -> Any:
+    wide = widened(x)
+    return (wide / (op.abs(wide) + 1)).astype(x.dtype)
+
+
+@converter("Mish")
+def mish(node: Node, x: Expr) -> Any:
+    wide = widened(x)
+    return (wide * op.tanh(softplus(node, wide))).astype(x.dtype)
+
+
+@converter("Swish")
+def swish(node: Node, x: Expr, *, alpha: float = 1.0) -> Any:
+    wide = widened(x)
+    return op.nn.silu(x) if alpha == 1 else (wide * op.sigmoid(wide * alpha)).astype(x.dtype)
+
+
+@converter("com.microsoft.QuickGelu")
+def quick_gelu(node: Node, x: Expr, *, alpha: float = 1.702) -> Any:
+    return swish(node, x, alpha=alpha)
+
+
+@converter("Gelu", "com.microsoft.Gelu")
+def gelu(node: Node, x: Expr, *, approximate: str = "none") -> Any:
+    return (op.nn.gelu if one_of("approximate", approximate, "none", "tanh") == "none" else op.nn.gelu_tanh)(
+        x
+    )
+
+
+@converter("com.microsoft.BiasGelu", "com.microsoft.FastGelu")
+def bias_gelu(node: Node, x: Expr, bias: Expr | None) -> Any:
+    return (op.nn.gelu if node.op_type == "BiasGelu" else op.nn.gelu_tanh)(x if bias is None else x + bias)

@@ -1,0 +1,127 @@
+"""The node tests of the installed onnx package.
+
+`python -m tests.frontend_onnx.conformance` runs them all, and writes docs/onnx-coverage.md.
+"""
+
+import functools
+import re
+import sys
+import textwrap
+import warnings
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from relax.errors import UnsupportedError
+from relax.frontend.onnx import backend
+
+TABLE = Path(__file__).parents[2] / "docs" / "onnx-coverage.md"
+
+# What these expect was drawn from numpy's generator, which the standard does not prescribe.
+RANDOM = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?")
+
+
+@functools.cache
+def cases():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings(action="ignore"):
+        return {case.name: case for case in collect_testcases(None) if not RANDOM.fullmatch(case.name)}
+
+
+def assert_same(actual, expected, rtol, atol):
+    if isinstance(expected, list | tuple):
+        assert isinstance(actual, list | tuple) and len(actual) == len(expected)
+        for pair in zip(actual, expected):
+            assert_same(*pair, rtol, atol)
+    elif expected is None:
+        assert actual is None
+    else:
+        is_proto = isinstance(expected, onnx.TensorProto)
+        expected = onnx.numpy_helper.to_array(expected) if is_proto else np.asarray(expected)
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), (
+            f"{actual.dtype}{actual.shape} is not {expected.dtype}{expected.shape}"
+        )
+        if expected.dtype.kind in "biu":
+            np.testing.assert_array_equal(actual, expected)
+        else:
+            rtol = max(rtol, 2**-6) if expected.dtype.name == "bfloat16" else rtol  # as in ONNX's own runner
+            np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol, atol)
+
+
+def run(case, target="llvm"):
+    model = backend.prepare(case.model, target=target)
+    for inputs, outputs in case.data_sets:
+        assert_same(model.run(list(inputs)), outputs, case.rtol, case.atol)
+
+
+def verdict(name):
+    """Whether the test passed, was refused or went wrong, and why."""
+    try:
+        run(cases()[name])
+    except UnsupportedError as error:
+        return "refused", str(error)
+    except Exception as error:
+        return "wrong", f"{type(error).__name__}: {error}"
+    return "passed", ""
+
+
+def operator_of(name):
+    """The operator that a test is about, also where the test spells out its function body."""
+    nodes = cases().get(name.partition("_expanded")[0], cases()[name]).model.graph.node
+    return next((node.op_type for node in nodes if node.op_type != "Constant"), "Constant")
+
+
+def table(verdicts):
+    counts = defaultdict(Counter)
+    for name, (outcome, _) in verdicts.items():
+        counts[operator_of(name)][outcome] += 1
+    total = sum(counts.values(), Counter())
+    partial = {name: count for name, count in counts.items() if set(count) != {"passed"}}
+    complete = [
+        f"{name} ({count['passed']})" for name, count in sorted(counts.items()) if name not in partial
+    ]
+    return "\n".join(
+        [
+            "# ONNX coverage",
+            "",
+            "`nox -s conformance` writes this page. It runs the node tests of the installed onnx package on `llvm`,",
+            "with their own tolerances, apart from those that expect particular random numbers.",
+            "",
+            f"Of the {total.total():,} tests of onnx {onnx.__version__}, {total['passed']:,} pass, "
+            f"{total['refused']} are refused on import and {total['wrong']} give another answer.",
+            "",
+            "## Operators with tests that do not pass",
+            "",
+            "| operator | passed | refused | another answer |",
+            "|---|--:|--:|--:|",
+            *(
+                f"| {name} | {c['passed']} | {c['refused']} | {c['wrong']} |"
+                for name, c in sorted(partial.items())
+            ),
+            "",
+            "## Operators whose tests all pass",
+            "",
+            textwrap.fill(", ".join(complete) + ".", 110),
+            "",
+        ]
+    )
+
+
+def main():
+    names = list(cases())
+    with ProcessPoolExecutor() as pool:
+        verdicts = dict(zip(names, pool.map(verdict, names, chunksize=16)))
+    TABLE.write_text(table(verdicts), encoding="utf-8")
+    wrong = {name: reason for name, (outcome, reason) in verdicts.items() if outcome == "wrong"}
+    for name, reason in wrong.items():
+        print(f"{name}: {reason}")
+    print(dict(Counter(outcome for outcome, _ in verdicts.values())))
+    return 1 if wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
