@@ -59,6 +59,7 @@ class Prefetch(tir.Stmt):
     """Start bringing a line into the second-level cache. The address need not be valid."""
 
     place: tir.Expr
+    write: bool = False
 
     def exprs(self) -> tuple[tir.Expr, ...]:
         return (self.place,)

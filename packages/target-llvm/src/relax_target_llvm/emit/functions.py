@@ -90,9 +90,9 @@ class _StatementWriter(ExpressionWriter):
             case Invoke(routine, places, scalars):
                 self.module.routines[routine.name] = routine
                 self.call(routine.name, [*map(self._place, places), *map(self.index, scalars)])
-            case Prefetch(place):
-                read, second_level, data = (integer(flag, "i32") for flag in (0, 2, 1))
-                self.call("llvm.prefetch.p0", [self._place(place), read, second_level, data])
+            case Prefetch(place, write):
+                mode, second_level, data = (integer(flag, "i32") for flag in (int(write), 2, 1))
+                self.call("llvm.prefetch.p0", [self._place(place), mode, second_level, data])
             case Transpose(tile):
                 self._transpose(tile)
             case _:
