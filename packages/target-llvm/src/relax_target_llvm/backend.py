@@ -15,6 +15,7 @@ from relax_target_llvm.emit.functions import emit_kernel, emit_routine
 from relax_target_llvm.machine import Machine, describe
 from relax_target_llvm.runner import NativeRunner
 from relax_target_llvm.schedule.choice import Scheduled, Scheduler
+from relax_target_llvm.schedule.knobs import Knobs
 from relax_target_llvm.schedule.plan import Prepared
 
 _UNNAMED = "relax_kernel"
@@ -37,7 +38,11 @@ class LLVMBackend(Backend):
     def add_kernel(self, name: str, func: te.PrimFunc, constants: Mapping[int, Array]) -> Launch:
         key = func, frozenset(constants)
         if key not in self._schedulers:
-            self._schedulers[key] = Scheduler(*key, self.machine)
+            self._schedulers[key] = Scheduler(
+                *key,
+                self.machine,
+                Knobs(),
+            )
         scheduled = self._schedulers[key].for_call(constants)
         kernel = scheduled.kernel
         if scheduled not in self._numbers:

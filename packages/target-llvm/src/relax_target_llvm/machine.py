@@ -15,16 +15,16 @@ from relax.plugins import suggestion
 _V1 = frozenset({"sse2"})
 _V2 = _V1 | {"ssse3", "sse4.1", "sse4.2", "popcnt"}
 _V3 = _V2 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
-_V4 = _V3 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
+_V3W = _V3 | {"prfchw"}
+_V4 = _V3W | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
 _NEON = frozenset({"neon"})
 _X86_CPUS = {
     **dict.fromkeys(["x86-64", "generic"], _V1),
     **dict.fromkeys(["x86-64-v2", "nehalem", "westmere", "sandybridge", "ivybridge"], _V2),
+    **dict.fromkeys(["x86-64-v3", "core-avx2", "haswell"], _V3),
+    **dict.fromkeys(["broadwell", "skylake", "znver1", "znver2", "znver3"], _V3W),
     **dict.fromkeys(
-        ["x86-64-v3", "core-avx2", "haswell", "broadwell", "skylake", "znver1", "znver2", "znver3"], _V3
-    ),
-    **dict.fromkeys(
-        ["alderlake", "raptorlake", "meteorlake", "arrowlake", "sierraforest"], _V3 | {"avxvnni"}
+        ["alderlake", "raptorlake", "meteorlake", "arrowlake", "sierraforest"], _V3W | {"avxvnni"}
     ),
     **dict.fromkeys(["x86-64-v4", "skylake-avx512"], _V4),
     **dict.fromkeys(
@@ -60,6 +60,10 @@ class Machine:
     @property
     def arch(self) -> str:
         return _arch(self.triple)
+
+    @property
+    def has_fma(self) -> bool:
+        return not self.features.isdisjoint({"fma", "neon"})
 
     def lanes(self, itemsize: int = 4) -> int:
         return self.vector_bytes // max(itemsize, 4)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from relax import sym, te, tir
 from relax.lowering.stage_kinds import is_product_sum, operands_of, own_indices, real_axes, reductions
@@ -157,6 +158,15 @@ class Contraction:
     batch: tuple[sym.Var, ...]
     rows: tuple[sym.Var, ...]
     columns: tuple[sym.Var, ...]
+
+    @cached_property
+    def total(self) -> tir.Register:
+        """Stands for the finished sum in `epilogue`."""
+        return tir.Register("sum", self.node.dtype)
+
+    @property
+    def epilogue(self) -> tir.Expr:
+        return tir.substitute(self.nest.value, {self.node: self.total})
 
     @staticmethod
     def find(nest: Nest) -> Contraction | None:

@@ -13,6 +13,7 @@ from relax.sym.expr import from_terms
 from relax_target_llvm import elementary
 from relax_target_llvm.emit import arithmetic
 from relax_target_llvm.emit.arithmetic import HALVES
+from relax_target_llvm.emit.dot_products import dot_product
 from relax_target_llvm.emit.writer import (
     Value,
     Writer,
@@ -353,6 +354,8 @@ class ExpressionWriter(Writer):
         args = [self.value(arg) for arg in expr.args]
         if op == "select":
             return self.select(*args)
+        if op.startswith("dot_"):
+            return dot_product(self, self.machine, op.removeprefix("dot_"), *args)
         if op == "reinterpret":
             bits = self._to_bits(args[0], source) if source in HALVES else args[0]
             bits = self.convert("bitcast", bits, memory_type(expr.dtype))

@@ -13,11 +13,11 @@ from relax import sym, tir
 from relax.lowering.nest import Attention, size_of, spread
 from relax.sym import Dim
 from relax_target_llvm.elementary.fast import exp_below_zero
-from relax_target_llvm.schedule.contraction import columns_in
 from relax_target_llvm.schedule.microkernel import Tile
-from relax_target_llvm.schedule.plan import Plan
+from relax_target_llvm.schedule.plan import Plan, Private
+from relax_target_llvm.schedule.product import columns_in
 from relax_target_llvm.schedule.tasks import share
-from relax_target_llvm.schedule.vectors import Vectors, adjacent
+from relax_target_llvm.schedule.vectors import Vectors, adjacent, prefetch_along
 from relax_target_llvm.statements import define
 
 _STRIP = 24
@@ -55,10 +55,8 @@ class _Schedule:
             joined(plan.flatten(part)) for part in parts
         )
         self.depth, self.length, self.features = (tir.extent_of(axis) for axis in (self.d, self.j, self.e))
-        self.first, self.second = (
-            Tile.choose(plan.machine, size, dtype) for size in (self.length, self.features)
-        )
-        self.thread = sym.Var("thread", extent=tir.THREADS)
+        self.first, self.second = (Tile.choose(plan, size, dtype) for size in (self.length, self.features))
+        self.thread = plan.thread
         key_panels, value_panels = (
             sym.ceildiv(self.length, self.first.columns),
             sym.ceildiv(self.features, self.second.columns),
@@ -74,7 +72,7 @@ class _Schedule:
             ),  # an odd stride spreads rows over the cache
         }
         self.keys, self.packed_values, self.queries, self.scores = (
-            plan.scratch((tir.THREADS, *shape), dtype, name) for name, shape in shapes.items()
+            plan.private(shape, dtype, name) for name, shape in shapes.items()
         )
 
     def write(self) -> None:
@@ -101,16 +99,16 @@ class _Schedule:
     def _at(self, expr: tir.Expr, indices: dict[Any, Any]) -> tir.Expr:
         return tir.substitute(expr, {**self.fixed, **indices})
 
-    def _pack(self, packed: tir.Buffer, tile: Tile, source: tir.Expr, k: sym.Var, n: sym.Var) -> None:
+    def _pack(self, packed: Private, tile: Tile, source: tir.Expr, k: sym.Var, n: sym.Var) -> None:
         b, vectors, depth = self.b, self.vectors, tir.extent_of(k)
-        with b.loop(packed.shape[1]) as panel:
+        with b.loop(packed.shape[0]) as panel:
             count = columns_in(b, tir.extent_of(n), panel, tile)
 
             def value(row: Dim, column: Dim) -> tir.Expr:
                 return self._at(source, {k: row, n: panel * tile.columns + column})
 
             def place(row: Dim, column: Dim) -> tir.Expr:
-                return packed[self.thread, panel, row, column]
+                return packed[panel, row, column]
 
             if not sym.same(count, tile.columns):  # what the arena held could be subnormal, and slow
                 with b.when(count < tile.columns), b.loop(depth) as row:
@@ -132,7 +130,7 @@ class _Schedule:
         with self.b.loop(tiles) as number:
             body(*share(self.b, rows, tiles, number))
 
-    def _offsets(self, buffer: tir.Buffer, rows: Dim) -> tir.Buffer:
+    def _offsets(self, buffer: Private, rows: Dim) -> tir.Buffer:
         offsets = self.b.local((_STRIP,), "int64", "offsets")
         with self.b.loop(rows) as row:
             self.b.store(offsets, row, row * buffer.shape[-1])
@@ -149,12 +147,12 @@ class _Schedule:
         return define(self.b, sym.minimum(tir.as_index(most), self.length), "visible")
 
     def _strip(self, top: Dim, rows: Dim) -> None:
-        b, vectors, thread, first, second = self.b, self.vectors, self.thread, self.first, self.second
+        b, vectors, first, second = self.b, self.vectors, self.first, self.second
         with b.loop(rows) as row:
             vectors.sweep(
                 self.depth,
                 lambda d: vectors.store(
-                    self.queries[thread, row, d], self._at(self.query, {self.i: top + row, self.d: d})
+                    self.queries[row, d], self._at(self.query, {self.i: top + row, self.d: d})
                 ),
                 8,
             )
@@ -167,10 +165,10 @@ class _Schedule:
                     b,
                     rows=height,
                     depth=self.depth,
-                    a=self.queries[thread, 0, 0],
+                    a=self.queries[0, 0],
                     offsets=offsets[start],
-                    b=self.keys[thread, panel, 0, 0],
-                    c=self.scores[thread, start, panel * first.columns],
+                    b=self.keys[panel, 0, 0],
+                    c=self.scores[start, panel * first.columns],
                     c_stride=self.scores.shape[-1],
                 ),
             )
@@ -185,9 +183,9 @@ class _Schedule:
                 b,
                 rows=height,
                 depth=visible,
-                a=self.scores[thread, 0, 0],
+                a=self.scores[0, 0],
                 offsets=offsets[start],
-                b=self.packed_values[thread, panel, 0, 0],
+                b=self.packed_values[panel, 0, 0],
                 c=sums[0, 0],
                 c_stride=second.columns,
             )
@@ -203,8 +201,21 @@ class _Schedule:
 
                 vectors.sweep(columns_in(b, self.features, panel, second), finish, 8)
 
-        with b.loop(self.packed_values.shape[1]) as panel:
+        with b.loop(self.packed_values.shape[0]) as panel:
             self._tiles(second, rows, weigh)
+
+    def _prefetch(self, row: Dim) -> None:
+        """Fetch a row of this head's result, and of the next head's operands, behind the exponentials."""
+        following, nothing = self.fixed[self.head] + 1, tir.const(0)
+        prefetch_along(self.b, self.place, nothing, {**self.fixed, self.i: row}, self.e, 0, self.features)
+        for source, index, axis in (
+            (self.query, self.i, self.d),
+            (self.key, self.j, self.d),
+            (self.values, self.j, self.e),
+        ):
+            prefetch_along(
+                self.b, None, source, {self.head: following, index: row}, axis, 0, tir.extent_of(axis)
+            )
 
     def _softmax(self, top: Dim, rows: Dim, visible: Dim) -> tir.Buffer:
         """Turn the scores into exponentials, and return for each row the factor that normalises them."""
@@ -215,7 +226,7 @@ class _Schedule:
             logit = vectors.hoisted(self._at(self.logit, {self.i: top + row}), [self.j, self.score])
 
             def climb(j: Dim) -> None:
-                place = self.scores[self.thread, row, j]
+                place = self.scores[row, j]
                 value = b.let(tir.substitute(logit, {self.j: j, self.score: place}))
                 vectors.store(place, value)
                 b.assign(peak, tir.select(value > peak, value, peak))  # a NaN spreads through the sum instead
@@ -223,10 +234,11 @@ class _Schedule:
             vectors.sweep(visible, climb)
             b.store(peaks, row, b.declare(tir.across_lanes("max", peak), varying=False))
         with b.loop(rows) as row:
+            self._prefetch(top + row)
             top_score, total = b.let(peaks[row]), b.declare(tir.const(0, dtype), "total", varying=True)
 
             def exponentiate(j: Dim) -> None:
-                place = self.scores[self.thread, row, j]
+                place = self.scores[row, j]
                 power = b.let(exp_below_zero(place - top_score))
                 vectors.store(place, power)
                 b.assign(total, total + power)
@@ -238,7 +250,7 @@ class _Schedule:
                 with b.when(tir.isnan(whole)):
                     vectors.sweep(
                         visible,
-                        lambda j: vectors.store(self.scores[self.thread, row, j], tir.const(0, dtype)),
+                        lambda j: vectors.store(self.scores[row, j], tir.const(0, dtype)),
                     )
         return scales
 

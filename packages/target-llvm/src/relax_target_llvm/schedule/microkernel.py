@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from relax import dtypes, sym, tir
 from relax.sym import Dim
-from relax_target_llvm.machine import Machine
+from relax_target_llvm.emit.dot_products import dot_instruction
+from relax_target_llvm.schedule.plan import Plan
 from relax_target_llvm.statements import Invoke, Prefetch, Routine
 
 _LINE = 64
@@ -25,16 +26,28 @@ class Tile:
     dtype: str
     stored: str
     unroll: int
+    dot: str | None = None
+    """"int8" or "int16" if each int32 of the operands holds several such numbers."""
 
     @staticmethod
-    def choose(machine: Machine, columns: Dim, dtype: str, stored: str | None = None) -> Tile:
+    def choose(
+        plan: Plan, columns: Dim, dtype: str, stored: str | None = None, dot: str | None = None
+    ) -> Tile:
         """The tile that does most with each load, and wastes least of a result with this many columns."""
+        machine = plan.machine
         width = machine.lanes(dtypes.itemsize(dtype))
+        instruction = dot and dot_instruction(machine, dot)
+        spare = (
+            2
+            if (not instruction.accumulates if instruction else dtype == "int32" or not machine.has_fma)
+            else 1
+        )
 
         def shaped(vectors: int) -> Tile:
-            # Besides the accumulators there is a row of the packed operand, and a broadcast element.
-            rows = min((machine.registers - vectors - 1) // vectors, _MOST_ROWS)
-            return Tile(rows, vectors, width, dtype, stored or dtype, 2 if rows * vectors > 16 else 4)
+            # Besides the accumulators there is a row of the packed operand, a broadcast element,
+            # and a product where no instruction both multiplies and adds.
+            rows = min((machine.registers - vectors - spare) // vectors, _MOST_ROWS)
+            return Tile(rows, vectors, width, dtype, stored or dtype, 2 if rows * vectors > 16 else 4, dot)
 
         def merit(tile: Tile) -> tuple[float, int]:
             used = (
@@ -47,7 +60,14 @@ class Tile:
                 used * min(products / (tile.rows + tile.vectors), 1.5) * min(products / 12, 1), 2
             ), tile.vectors
 
+        if plan.knobs.vectors:
+            return shaped(plan.knobs.vectors)
         return max(map(shaped, range(1, machine.registers // 8 + 1)), key=merit)
+
+    @property
+    def packing(self) -> int:
+        """The elements of the first operand that one step of k takes."""
+        return 4 // dtypes.itemsize(self.dot) if self.dot else 1
 
     @property
     def columns(self) -> int:
@@ -100,7 +120,7 @@ def _routine(tile: Tile) -> Routine:
         for rows in range(tile.rows, 0, -1):
             with builder.when(sym.equal(symbols[0], rows)):
                 _body(builder, tile, rows, lane, buffers, symbols)
-    name = f"relax_tile_{tile.dtype}_{tile.stored}_{tile.rows}x{tile.vectors}x{tile.width}"
+    name = f"relax_tile_{tile.dtype}_{tile.dot or tile.stored}_{tile.rows}x{tile.vectors}x{tile.width}"
     return Routine(name, tir.Kernel(buffers, symbols, builder.finish()))
 
 
@@ -137,7 +157,8 @@ def _body(
         for start in starts:
             element = builder.declare(a[start + run * run_stride + k], varying=True)
             for factor, total in zip(factors, totals):
-                builder.assign(total, tir.fma(element, factor, total))
+                dot = tile.dot and tir.Prim.make(f"dot_{tile.dot}", "int32", element, factor, total)
+                builder.assign(total, dot if isinstance(dot, tir.Expr) else tir.fma(element, factor, total))
 
     with builder.loop(runs) as run:
         with builder.loop(depth // unroll) as block:

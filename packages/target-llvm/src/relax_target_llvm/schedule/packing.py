@@ -66,9 +66,7 @@ def packed_operand(plan: Plan, contraction: Contraction, tile: Tile) -> tir.Buff
     )
     shape = (batch, sym.ceildiv(columns, tile.columns), depth, tile.columns)
     if is_constant(plan, contraction):
-        key, sources, compute = plan.known(
-            contraction.b, (*contraction.batch, *contraction.columns, *contraction.node.axes)
-        )
+        key, sources, compute = plan.known(contraction.b, weight_axes(contraction))
         grouped = (int(batch), int(columns), *map(int, contraction.node.dims))
 
         def make(constants: Mapping[int, Array], store: WeightStore) -> Array:
@@ -88,12 +86,13 @@ def packed_operand(plan: Plan, contraction: Contraction, tile: Tile) -> tir.Buff
     units = {axis: 0 for axis in axes if sym.same(axis.extent, 1)}
     place = tir.Load.make(packed, tuple(units.get(axis, axis) for axis in axes))
     value = tir.substitute(tir.if_then_else(column < columns, value, 0), units)
-    schedule_rows(
-        plan.builder, Nest(tuple(axis for axis in axes if axis not in units), place, value), plan.machine
-    )
+    schedule_rows(plan, Nest(tuple(axis for axis in axes if axis not in units), place, value))
     return packed
 
 
+def weight_axes(contraction: Contraction) -> tuple[sym.Var, ...]:
+    return (*contraction.batch, *contraction.columns, *contraction.node.axes)
+
+
 def is_constant(plan: Plan, contraction: Contraction) -> bool:
-    axes = (*contraction.batch, *contraction.columns, *contraction.node.axes)
-    return plan.is_known(contraction.b) and isinstance(size_of(axes), int)
+    return plan.is_known(contraction.b) and isinstance(size_of(weight_axes(contraction)), int)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
-from relax import sym, te, tir
-from relax.lowering.nest import flatten
+from relax import dtypes, sym, te, tir
+from relax.lowering.nest import Nest, flatten, unconditional_nodes
+from relax.lowering.stage_kinds import reductions
 from relax.runtime import WeightStore
 from relax.sym import Dim
 from relax.te.evaluate import Array
 from relax_target_llvm.machine import Machine
+from relax_target_llvm.schedule.knobs import Knobs
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,33 @@ class Prepared:
     make: Callable[[Mapping[int, Array], WeightStore], Array]
 
 
+def _computed(
+    compute: Callable[[Mapping[int, Array]], Array], constants: Mapping[int, Array], store: WeightStore
+) -> Array:
+    return compute(constants)
+
+
+_GAP = 8192
+"""The bytes between two threads' scratch. Without them each core's prefetcher steals the other's lines."""
+
+
+@dataclass(frozen=True)
+class Private:
+    """Scratch of which each thread has its own. Indexing gives an element of the running thread's."""
+
+    buffer: tir.Buffer
+    shape: tuple[Dim, ...]
+    thread: sym.Var
+
+    def __getitem__(self, indices: tuple[Dim, ...]) -> tir.Expr:
+        return self.buffer[self.thread, sym.ravel(indices, self.shape)]
+
+
 class Plan:
     """A kernel being scheduled. `constant` are the inputs whose values are known."""
 
-    def __init__(self, func: te.PrimFunc, constant: frozenset[int], machine: Machine) -> None:
-        self.func, self.machine = func, machine
+    def __init__(self, func: te.PrimFunc, constant: frozenset[int], machine: Machine, knobs: Knobs) -> None:
+        self.func, self.machine, self.knobs = func, machine, knobs
         self.constant = {func.inputs[position] for position in constant}
         self.builder = tir.Builder()
         self.flat: dict[tir.Buffer, tir.Buffer] = {
@@ -35,6 +60,7 @@ class Plan:
         }
         self.prepared: dict[tir.Buffer, Prepared] = {}
         self.workspace: list[tir.Buffer] = []
+        self.thread = sym.Var("thread", extent=tir.THREADS)
 
     def flatten(self, expr: tir.Expr) -> tir.Expr:
         return flatten(expr, self.flat)
@@ -42,6 +68,10 @@ class Plan:
     def scratch(self, shape: Sequence[Dim], dtype: str, name: str) -> tir.Buffer:
         self.workspace.append(tir.Buffer(shape, dtype, name))
         return self.workspace[-1]
+
+    def private(self, shape: Sequence[Dim], dtype: str, name: str) -> Private:
+        size = sym.product(shape) + _GAP // dtypes.itemsize(dtype)
+        return Private(self.scratch((tir.THREADS, size), dtype, name), tuple(shape), self.thread)
 
     def is_known(self, expr: tir.Expr) -> bool:
         """Whether numpy can compute `expr` now, for all values of the axes in it."""
@@ -71,6 +101,28 @@ class Plan:
         buffer = tir.Buffer(shape, dtype, "packed")
         self.prepared[buffer] = prepared
         return buffer
+
+    def with_constants_along_lanes(self, nest: Nest) -> Nest:
+        """`nest`, with the constants that lie across its last axis replaced by copies that lie along it."""
+        loops = [
+            *nest.axes[:-1],
+            *(axis for node in reductions(nest.value) for axis in node.axes),
+            *nest.axes[-1:],
+        ]
+        copies: dict[tir.Expr, tir.Expr] = {}
+        for load in unconditional_nodes(nest.value) if nest.axes else ():
+            if not isinstance(load, tir.Load) or nest.axes[-1] not in load.vars or not self.is_known(load):
+                continue
+            axes = [axis for axis in dict.fromkeys(loops) if axis in load.vars]
+            shape = [tir.extent_of(axis) for axis in axes]
+            if (
+                not sym.same(sym.stride_of(load.offset, axes[-1]), 1)
+                and sym.product(shape) <= load.buffer.size
+            ):
+                key, sources, compute = self.known(load, axes)
+                recipe = Prepared(key, sources, partial(_computed, compute))
+                copies[load] = self.prepare([sym.product(shape)], load.dtype, recipe)[sym.ravel(axes, shape)]
+        return replace(nest, value=tir.substitute(nest.value, copies))
 
     def finish(self) -> tuple[tir.Kernel, list[int | Prepared]]:
         """The kernel, and what to pass for each of its inputs."""

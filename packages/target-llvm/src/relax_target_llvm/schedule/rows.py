@@ -7,16 +7,19 @@ row is then swept a vector at a time.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from relax import dtypes, sym, tir
-from relax.lowering.nest import Nest, size_of, spread
+from relax.lowering.nest import Nest, size_of, spread, unconditional_nodes
 from relax.lowering.stage_kinds import cost, reductions
 from relax.sym import Dim
-from relax_target_llvm.machine import Machine
+from relax_target_llvm.schedule.plan import Plan
 from relax_target_llvm.schedule.tasks import chunked
 from relax_target_llvm.schedule.vectors import Vectors, adjacent, strides
 from relax_target_llvm.statements import define
 
+_PART = 8192
+"""The terms of a long reduction that one task adds up."""
 _PIECE = 1024
 """A long last axis is cut into pieces of this many elements, so that even one row keeps all threads busy."""
 
@@ -57,10 +60,40 @@ def _work(expr: tir.Expr, axes: Sequence[sym.Var], width: int) -> Dim:
     return total // width + 8
 
 
-def schedule_rows(builder: tir.Builder, nest: Nest, machine: Machine) -> None:
+def _in_two_phases(plan: Plan, nest: Nest) -> Nest:
+    """Let all threads work on the long reductions of a single value. What is left combines their parts."""
+    parts: dict[tir.Expr, tir.Expr] = {}
+    for node in unconditional_nodes(nest.value):
+        if (
+            isinstance(node, tir.Reduce)
+            and len(node.args) == len(node.axes) == 1
+            and not reductions(node.args[0])
+        ):
+            length = node.dims[0]
+            if sym.bounds(length)[1] > 2 * _PART and all(
+                var.extent is None and var is not tir.FROM_DATA for var in sym.free_vars(length)
+            ):
+                part = sym.Var("part", extent=sym.ceildiv(sym.maximum(length, 0), _PART))
+                k = sym.Var("k", extent=sym.minimum(length - part * _PART, _PART))
+                results = plan.scratch([tir.extent_of(part)], node.dtype, "parts")
+                term = tir.substitute(node.args[0], {node.axes[0]: part * _PART + k})
+                with (
+                    chunked(plan.builder, tir.extent_of(part), _PART // 4) as item,
+                    Vectors.open(plan.builder, plan.machine.lanes()) as vectors,
+                ):
+                    vectors.store(
+                        results[item], tir.substitute(tir.Reduce.make(node.op, (term,), (k,)), {part: item})
+                    )
+                parts[node] = tir.Reduce.make(node.op, (results[part],), (part,))
+    return replace(nest, value=tir.substitute(nest.value, parts))
+
+
+def schedule_rows(plan: Plan, nest: Nest) -> None:
     """Write the loops of a flattened nest."""
-    nest = nest.merged()
-    width = 1 if _has_ragged_reduction(nest) else machine.lanes()
+    builder, nest = plan.builder, nest.merged()
+    width = 1 if _has_ragged_reduction(nest) else plan.machine.lanes()
+    if not nest.axes and width > 1:
+        nest = _in_two_phases(plan, nest)
     rank = _row_rank(nest)
     if rank is None and nest.axes and width > 1:
         last, plain = nest.axes[-1], not reductions(nest.value)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from relax import dtypes, sym, tir
 from relax.lowering.nest import size_of, unconditional_nodes
 from relax.lowering.stage_kinds import cost, reductions
 from relax.sym import Dim
-from relax_target_llvm.statements import Transpose, define
+from relax_target_llvm.statements import Prefetch, Transpose, define
 
 _UNROLLED = 64
 """A loop of fixed length is written out if that takes about this many instructions or fewer."""
+_LINE = 64
 _CHAINS = 4
 """Independent accumulators, which hide the latency of an addition."""
 _BLOCK = 4096
@@ -225,6 +226,38 @@ class Vectors:
         if node.op == "softmax_dot_or_zero":
             weight = tir.select(tir.isnan(weight), 0, weight)
         return self._reduce(tir.Reduce.make("sum", (weight * value,), node.axes))
+
+
+def prefetch_along(
+    builder: tir.Builder,
+    place: tir.Expr | None,
+    value: tir.Expr,
+    fixed: Mapping[sym.Var, Dim],
+    axis: sym.Var,
+    start: Dim,
+    count: Dim,
+) -> None:
+    """Fetch what storing `value` at `place` will touch for `count` steps of `axis`, at the `fixed` indices.
+
+    That hides the wait for lines which another core wrote last. Loads that do not move with any of the
+    fixed indices are in the cache already.
+    """
+    for load in tir.nodes(value) if place is None else tir.nodes(place, value):
+        if not isinstance(load, tir.Load) or load.vars.isdisjoint(fixed) or tir.FROM_DATA in load.vars:
+            continue
+        if sym.same(sym.stride_of(load.offset, axis), 1) and load.vars.isdisjoint(bound_axes(value) - {axis}):
+            step = _LINE // dtypes.itemsize(load.dtype)
+
+            def fetch(line: Dim) -> None:
+                builder.emit(
+                    Prefetch(tir.substitute(load, {**fixed, axis: start + line * step}), load is place)
+                )
+
+            Vectors(builder, 0, 1).repeat(sym.ceildiv(count, step), fetch, 8)
+
+
+def bound_axes(expr: tir.Expr) -> set[sym.Var]:
+    return {axis for node in reductions(expr) for axis in node.axes}
 
 
 def strides(expr: tir.Expr, axis: sym.Var) -> list[Dim | None]:

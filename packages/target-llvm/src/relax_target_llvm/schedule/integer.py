@@ -1,0 +1,111 @@
+"""Products of 8-bit integers, summed exactly by instructions that take two or four of them to a lane."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from relax import dtypes, sym, tir
+from relax.lowering.nest import Contraction, size_of
+from relax.runtime import WeightStore
+from relax.te.evaluate import Array
+from relax_target_llvm.emit.dot_products import dot_instruction
+from relax_target_llvm.schedule.contraction import multiply, rows_copied, rows_in_place
+from relax_target_llvm.schedule.microkernel import Tile
+from relax_target_llvm.schedule.packing import pack_panels, weight_axes
+from relax_target_llvm.schedule.plan import Plan, Prepared
+from relax_target_llvm.schedule.product import chunk_depth
+
+_BYTES = ("uint8", "int8")
+
+
+@dataclass(frozen=True)
+class _Quantized:
+    """An int32 operand that is `value - zero`, where `value` has 8 bits and `zero` is the same for all k."""
+
+    value: tir.Expr
+    zero: tir.Expr
+    small: bool
+    """Whether the difference fits 16 bits."""
+
+
+def _widened_byte(expr: tir.Expr) -> tir.Expr | None:
+    return (
+        expr.args[0]
+        if isinstance(expr, tir.Prim) and expr.op == "cast" and expr.args[0].dtype in _BYTES
+        else None
+    )
+
+
+def _quantized(operand: tir.Expr, depth: tuple[sym.Var, ...]) -> _Quantized | None:
+    zero = tir.const(0, "int32")
+    if isinstance(operand, tir.Prim) and operand.op == "sub" and operand.args[1].vars.isdisjoint(depth):
+        operand, zero = operand.args
+    value = _widened_byte(operand)
+    small = abs(zero.value) <= 255 if isinstance(zero, tir.Const) else _widened_byte(zero) is not None
+    return None if value is None else _Quantized(value, zero, small)
+
+
+def narrowest_integers(plan: Plan, contraction: Contraction, weights: Array) -> str:
+    """ "int8" or "int16" if this machine multiplies these operands in that type, and otherwise "int32"."""
+    a = _quantized(contraction.a, contraction.node.axes)
+    if a is None or weights.size == 0:
+        return "int32"
+    low, high = int(weights.min()), int(weights.max())
+    for dtype in ("int8", "int16") if a.small else ("int8",):
+        if (
+            dtypes.lowest(dtype) <= low
+            and high <= dtypes.highest(dtype)
+            and dot_instruction(plan.machine, dtype)
+        ):
+            return dtype
+    return "int32"
+
+
+def schedule_integer(plan: Plan, contraction: Contraction, stored: str) -> None:
+    """The weights are constant, and `narrowest_integers` gave `stored` for them."""
+    depth, instruction = contraction.node.axes, dot_instruction(plan.machine, stored)
+    quantized = _quantized(contraction.a, depth)
+    assert quantized is not None and instruction is not None
+    groups, columns, length = (int(size_of(axes)) for axes in (contraction.batch, contraction.columns, depth))
+    tile = Tile.choose(plan, columns, "int32", dot=stored)
+    key, sources, compute = plan.known(contraction.b, weight_axes(contraction))
+    steps = -(-length // tile.packing)
+
+    def pack(constants: Mapping[int, Array], store: WeightStore) -> Array:
+        # Zeros fill up the last step, so whatever lies beyond the end of a row of `a` counts for nothing.
+        words = np.zeros((groups, columns, steps * tile.packing), stored)
+        words[..., :length] = compute(constants).reshape(groups, columns, length)
+        return pack_panels(words.view(np.int32), tile.columns, "int32", store)
+
+    def add_up(constants: Mapping[int, Array], store: WeightStore) -> Array:
+        return np.asarray(compute(constants).reshape(groups * columns, length).sum(axis=1, dtype=np.int32))
+
+    shape = (groups, sym.ceildiv(columns, tile.columns), steps, tile.columns)
+    packed = plan.prepare(shape, "int32", Prepared(f"{key} {shape} {stored}", sources, pack))
+    value, a = contraction.epilogue, contraction.a.astype("int16")
+    if stored == "int8":
+        # The instruction takes bytes of one sign, and the zero point comes off afterwards.
+        shift = {"uint8": 128, "int8": 0}[instruction.first] - {"uint8": 128, "int8": 0}[
+            quantized.value.dtype
+        ]
+        a = (
+            quantized.value
+            if shift == 0
+            else (quantized.value.astype("int32") + shift).astype(instruction.first)
+        )
+        sums = plan.prepare(
+            (groups * columns,), "int32", Prepared(f"{key} {groups} {columns} sums", sources, add_up)
+        )
+        outer = (*contraction.batch, *contraction.columns)
+        column = sym.ravel(outer, [tir.extent_of(axis) for axis in outer])
+        value = tir.substitute(
+            value, {contraction.total: contraction.total - (quantized.zero + shift) * sums[column]}
+        )
+    a = plan.flatten(a)
+    rows = rows_in_place(a, depth, chunk_depth(plan, tile), tile.packing) or rows_copied(
+        plan, contraction, a, tile.packing
+    )
+    multiply(plan, contraction, tile, rows, packed, plan.flatten(value))
