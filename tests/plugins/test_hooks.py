@@ -1,5 +1,7 @@
 """The hooks, with plugins that live in this process."""
 
+import importlib
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -127,3 +129,15 @@ def test_a_plugins_pass_is_found_by_name():
         assert transform.Scale(factor=3).info.name == "Scale3"
         with pytest.raises(PassError, match="'factor' of pass 'Scale' must be int, not 'big'"):
             transform.Scale("big")
+
+
+def test_the_pattern_language_names_its_extra(monkeypatch):
+    def refuse(name, *_):
+        if name == "relax_patterns":
+            raise ModuleNotFoundError(name=name)
+
+    for name in [name for name in sys.modules if name.startswith(("relax_patterns", "relax.dpl"))]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setattr(sys, "meta_path", [SimpleNamespace(find_spec=refuse), *sys.meta_path])
+    with pytest.raises(PluginError, match="install the 'patterns' extra"):
+        importlib.import_module("relax.dpl")
