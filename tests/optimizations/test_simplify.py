@@ -299,3 +299,19 @@ def test_long_chains_do_not_recurse():
         return cut(op.permute_dims(op.permute_dims(x)), 0, 0, 1)
 
     assert counts(apply(module(body, tensor(3, 2)), "SimplifyExpr"))["matmul"] == 400
+
+
+def test_shapes_and_scalars_as_operands():
+    def body(x):
+        sizes = ir.ShapeExpr([n, 6])
+        bare = ir.Call(op.permute_dims, [x])
+        scaled = x * ir.PrimValue(n, "float32") / ir.PrimValue(2.0)
+        return (
+            op.less(sizes, 6),
+            op.concat([sizes]),
+            op.take(sizes, ir.const(0), 0),
+            op.permute_dims(bare),
+            scaled,
+        )
+
+    optimized(module(body, tensor(n, 6)), "SimplifyExpr", "FoldScaleAxis", "EliminateCommonSubexpr")

@@ -212,7 +212,7 @@ class _Conversion:
         if "channel_axis" in named:
             named["axes"] = feature_axes(rank, named["channel_axis"], named.get("axes"))
         elif call.op_name == "image.resize" and named.get("axes") is None:
-            named["axes"] = tuple(range(rank - shape_of(call.args[1])[0], rank))
+            named["axes"] = tuple(range(rank - getattr(call.args[1].ty, "ndim", 0), rank))
         if not named or None in named.values() or call.attrs.get("block_size"):
             return None
         if any(axis in arrangement.blocks for axes in named.values() for axis in normalize_axes(axes, rank)):

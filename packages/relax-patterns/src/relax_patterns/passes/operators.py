@@ -23,27 +23,28 @@ _INEXACT = frozenset({"matmul", "linear", "nn.attention", *CONVOLUTIONS})
 def _is_known(ty: ir.Type | None) -> bool:
     if isinstance(ty, ir.TensorType):
         return ty.known is not None and ty.dtype is not None
-    if isinstance(ty, ir.TupleType):
-        return all(map(_is_known, ty.fields))
-    return isinstance(ty, ir.PrimType) or (isinstance(ty, ir.ShapeType) and ty.known is not None)
-
-
-@functools.lru_cache(maxsize=4096)
-def _all_known(*types: ir.Type | None) -> bool:
-    return all(map(_is_known, types))
+    return all(map(_is_known, ty.fields)) if isinstance(ty, ir.TupleType) else isinstance(ty, ir.PrimType)
 
 
 def is_concrete(call: ir.Call) -> bool:
-    """Whether `call` is of a tensor operator, and each of its sizes is a number or a symbolic integer."""
-    return isinstance(call.op, Operator) and _all_known(call.ty, *[arg.ty for arg in call.args])
+    """Whether `call` is of a tensor operator, with all its attributes and with every size known.
+
+    A shape that stands in for a vector does not count as known.
+    """
+    op = call.op
+    if not isinstance(op, Operator) or len(call.attrs) + len(op.operand_kinds) != len(
+        op.signature.parameters
+    ):
+        return False
+    kinds = op.operand_kinds.values()
+    return _is_known(call.ty) and all(
+        kind == "shape" or _is_known(arg.ty) for kind, arg in zip(kinds, call.args)
+    )
 
 
 def shape_of(expr: ir.Expr) -> tuple[sym.Dim, ...]:
-    """The shape that an operator sees in an operand of a concrete call, which may be a scalar or a shape."""
-    ty = expr.ty
-    if isinstance(ty, ir.ShapeType):
-        return (ty.ndim,)
-    return expr.shape if isinstance(ty, ir.TensorType) else ()
+    """The shape of a tensor operand of a concrete call, which may also be a scalar or left out."""
+    return expr.shape if is_tensor(expr) else ()
 
 
 def is_tensor(expr: ir.Expr) -> bool:
@@ -83,9 +84,7 @@ def _primitives_of(value: ir.Expr) -> frozenset[str] | None:
         type, value.attrs.values()
     ):
         return None
-    if not set(value.op.operand_kinds.values()) <= {"tensor", "optional"}:
-        return None
-    if not value.args or any(isinstance(arg.ty, ir.ShapeType) for arg in value.args):
+    if not value.args or not set(value.op.operand_kinds.values()) <= {"tensor", "optional"}:
         return None
     return _primitives(value.op, tuple(getattr(arg.ty, "dtype", None) for arg in value.args), value.attrs)
 
