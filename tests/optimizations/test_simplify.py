@@ -307,7 +307,7 @@ def test_shapes_and_scalars_as_operands():
         bare = ir.Call(op.permute_dims, [x])
         scaled = x * ir.PrimValue(n, "float32") / ir.PrimValue(2.0)
         return (
-            op.less(sizes, 6),
+            op.less(sizes, ir.const(6, "int64")),
             op.concat([sizes]),
             op.take(sizes, ir.const(0), 0),
             op.permute_dims(bare),
