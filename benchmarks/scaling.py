@@ -5,6 +5,7 @@ Ten times the bindings may take at most twelve times as long. The exit status is
 
 import argparse
 import gc
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -71,7 +72,11 @@ def main() -> int:
     worst = 0.0
     for name, job in jobs(options.target).items():
         job(program(_BLOCK))  # imports and caches
-        rounds = [[seconds(job, size) for size in sizes] for _ in range(options.rounds)]
+        # The small program is timed over as long a stretch as the large one, or it alone could dodge noise.
+        rounds = [
+            (statistics.mean(seconds(job, sizes[0]) for _ in range(GROWTH)), seconds(job, sizes[1]))
+            for _ in range(options.rounds)
+        ]
         small, large = map(min, zip(*rounds))
         worst = max(worst, large / small)
         print(f"| {name} | {small:.3f} s | {large:.3f} s | {large / small:.1f} |", flush=True)

@@ -1,6 +1,7 @@
 """What a pass declares about itself."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -50,7 +51,7 @@ def options_of(signature: inspect.Signature) -> dict[str, Option]:
             if annotation is parameter.empty:
                 annotation = "object"
             text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
-            options[name] = Option(name, text, parameter.default)
+            options[name] = Option(name, re.sub(r"\b(?:[a-z_]\w*\.)+", "", text), parameter.default)
     return options
 
 
