@@ -33,7 +33,7 @@ def next_serial() -> int:
 class SymInt:
     """An integer that is not known until run time."""
 
-    __slots__ = ("__weakref__", "high", "key", "low", "vars")
+    __slots__ = ("__weakref__", "high", "key", "low", "samples", "vars")
     __array_ufunc__ = None  # so that `np.int64(2) * n` reaches __rmul__
 
     vars: frozenset[Any]
@@ -42,6 +42,7 @@ class SymInt:
     high: float
     key: tuple[Any, ...]
     """A deterministic sort key."""
+    samples: list[float]
     dtype = "int64"
 
     as_value: ClassVar[Callable[[SymInt], Any]]

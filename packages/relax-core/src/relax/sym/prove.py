@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from relax.sym.expr import Apply, Atom, Dim, Var, atoms_of, bounds, split_linear
+from relax.sym.samples import has_negative_sample
 
 _EFFORT = 48
 """How many eliminations one proof may try. Indices of real models need fewer than ten."""
@@ -19,7 +20,7 @@ def within(index: Dim, extent: Dim) -> bool:
 
 def _prove(dim: Dim, effort: list[int]) -> bool:
     low, high = bounds(dim)
-    if low >= 0 or high < 0:
+    if low >= 0 or isinstance(dim, int) or high < 0 or has_negative_sample(dim):
         return low >= 0
     # Compound atoms and inner loop indices go first, since their bounds mention the others.
     for atom in sorted(atoms_of(dim), key=lambda atom: atom.key, reverse=True):
