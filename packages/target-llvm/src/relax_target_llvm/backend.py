@@ -58,7 +58,11 @@ class LLVMBackend(Backend):
     def _prepare(self, recipe: Prepared, constants: Mapping[int, Array]) -> Array:
         key = recipe.key, *(array_identity(constants[position]) for position in recipe.sources)
         if key not in self._prepared:
-            self._prepared[key] = recipe.make(constants, self.weights), constants
+            sources, fill = (
+                [constants[position] for position in recipe.sources],
+                functools.partial(recipe.fill, constants),
+            )
+            self._prepared[key] = self.weights.later(recipe.shape, recipe.dtype, fill, sources), constants
         return self._prepared[key][0]
 
     def _emit(self, name: str, kernel: tir.Kernel) -> None:

@@ -63,11 +63,14 @@ class Model:
         self._name = _main(exe.get_global_symbols())
         routine = exe.routines[self._name]
         self._names, self._several = routine.names, isinstance(routine.result, ir.TupleType)
+        self._expected = set(routine.names)
         self.inputs, self.outputs = _specs(routine.names, routine.params, routine.result, routine.attrs)
         self._narrow_inputs, self._narrow_outputs = map(routine.attrs.get, ("input_dtypes", "output_dtypes"))
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The outputs for `inputs` by name, as numpy arrays in the model's order."""
+        if type(inputs) is dict and inputs.keys() == self._expected:
+            return self._run([inputs[name] for name in self._names])
         if not isinstance(inputs, Mapping):
             raise InputError(
                 f"run takes a dict of inputs by name, not {type(inputs).__name__}; or call model(...)"
@@ -98,7 +101,10 @@ class Model:
         return [inputs[name] for name in self._names]
 
     def _run(self, args: Sequence[Any]) -> list[Any]:
-        if self._narrow_inputs:
+        if self.vm.observer is None and not self._narrow_inputs and not self._narrow_outputs:
+            if (results := self.vm.direct(self._name)(args)) is not None:
+                return results
+        elif self._narrow_inputs:
             args = [
                 *map(to_patterns, args, self._narrow_inputs, self._names),
                 *args[len(self._narrow_inputs) :],

@@ -386,4 +386,5 @@ def assemble(mod: ir.IRModule, target: Target) -> Executable:
     for name, func in ir.remove_unused_functions(mod).functions.items():
         if isinstance(func, ir.Function):
             module.routines[name] = _Function(module, name).assemble(func, [], name in public)
-    return Executable(str(target), module.routines, module.constants, module.backend.finish())
+    with module.weights.filling():
+        return Executable(str(target), module.routines, module.constants, module.backend.finish())

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
-from collections.abc import Hashable, Sequence
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -47,6 +49,7 @@ class WeightStore:
         self._free = pages(0)
         self._total = 0
         self._owned: dict[int, Array] = {}
+        self._jobs: list[tuple[Callable[[Array], object], Array, list[Array]]] = []
 
     def allocate(self, shape: Sequence[int], dtype: str) -> Array:
         size = math.prod(shape) * dtypes.itemsize(dtype)
@@ -58,13 +61,58 @@ class WeightStore:
         self._owned[id(array)] = array
         return array
 
+    def later(
+        self, shape: Sequence[int], dtype: str, fill: Callable[[Array], object], sources: Iterable[Array] = ()
+    ) -> Array:
+        """An array that `fill` writes from `sources` during `filling`."""
+        array = self.allocate(shape, dtype)
+        self._jobs.append((fill, array.view(), list(sources)))
+        return array
+
     def own(self, array: Array) -> Array:
         """`array` in this store. A copy cuts all ties to a mapped file, which might change."""
         if id(array) not in self._owned:
-            source, array = array, self.allocate(array.shape, array.dtype.name)
-            array[...] = source
+            source = array
+            array = self.later(
+                source.shape, source.dtype.name, lambda copy: np.copyto(copy, source), [source]
+            )
         array.flags.writeable = False
         return array
+
+    @contextlib.contextmanager
+    def filling(self) -> Iterator[None]:
+        """Write the arrays on other threads while the block runs. Page faults are most of that work."""
+        jobs, self._jobs = self._jobs, []
+        if self._total < _HUGE_PAGE:
+            for job in jobs:
+                _fill(*job)
+            yield
+            return
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+            pending = [pool.submit(_fill, *job) for job in jobs]
+            yield
+            for future in pending:
+                future.result()
+
+
+def _fill(fill: Callable[[Array], object], array: Array, sources: list[Array]) -> None:
+    fill(array)
+    for source in sources:
+        _drop_pages(source)
+
+
+def _drop_pages(array: Array) -> None:
+    """Let go of the pages of a read-only mapped file under `array`. They come back if they are read again."""
+    owner: object = array
+    while (base := getattr(owner, "base", None)) is not None or (
+        base := getattr(owner, "obj", None)
+    ) is not None:
+        owner = base
+    if isinstance(owner, mmap.mmap) and array.size and hasattr(mmap, "MADV_DONTNEED"):
+        whole = np.frombuffer(owner, np.uint8)
+        low, high = (bound - whole.ctypes.data for bound in np.lib.array_utils.byte_bounds(array))
+        if not whole.flags.writeable:
+            owner.madvise(mmap.MADV_DONTNEED, low - low % mmap.PAGESIZE, high - low + low % mmap.PAGESIZE)
 
 
 def array_identity(array: Array) -> Hashable:

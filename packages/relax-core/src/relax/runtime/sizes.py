@@ -12,7 +12,7 @@ from relax.runtime.memory import ALIGNMENT
 from relax.runtime.program import Segment
 from relax.sym import Dim
 
-_REMEMBERED = 128
+REMEMBERED = 128
 _LARGEST = 1 << 62
 
 
@@ -55,7 +55,7 @@ class Sizer:
     def __call__(self, values: tuple[int, ...]) -> Sizes:
         sizes = self._known.get(values)
         if sizes is None:
-            if len(self._known) >= _REMEMBERED:
+            if len(self._known) >= REMEMBERED:
                 self._known = {}
             sizes = self._known[values] = self._work_out(values)
         return sizes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from relax.errors import ExecutionError, InputError, IRError, ShapeError
 from relax.plugins import suggestion
 from relax.runtime import builtins
 from relax.runtime import program as vm
+from relax.runtime.direct import DirectCall
 from relax.runtime.executable import Executable
 from relax.runtime.forking import delaying_forks
 from relax.runtime.matching import match
@@ -55,6 +57,7 @@ class VirtualMachine:
         self._sizers: dict[vm.Segment, Sizer] = {}
         self._runner: Runner | None = None
         self._loading = threading.Lock()
+        self._direct: dict[str, DirectCall] = {}
         self._instrument: Callable[..., Any] | None = None
         self.observer: Observer | None = None
 
@@ -115,9 +118,17 @@ class VirtualMachine:
     def from_python(self, value: Any, ty: ir.Type | None = None, label: str = "a callback's result") -> Any:
         return to_vm(value, ty or ir.ObjectType(), label, self.runner)
 
+    def direct(self, name: str) -> DirectCall:
+        if name not in self._direct:
+            sizes = functools.partial(_sizes, self._sizers, self.runner.threads)
+            self._direct[name] = DirectCall(self.exe.routines[name], self.runner, sizes)
+        return self._direct[name]
+
     def call(self, name: str, args: Sequence[Any]) -> Any:
         """Call a function on a caller's values. Its tensors come back unwrapped, and belong to the caller."""
         routine = self.exe.routines[name]
+        if self.observer is None and (results := self.direct(name)(args)) is not None:
+            return tuple(results) if isinstance(routine.result, ir.TupleType) else results[0]
         if len(args) != len(routine.params):
             raise InputError(
                 f"'{name}' takes {len(routine.params)} inputs ({', '.join(routine.names)}), "
@@ -148,9 +159,7 @@ class VirtualMachine:
         return value
 
     def sizes(self, segment: vm.Segment, symbols: dict[sym.Var, int]) -> Sizes:
-        if segment not in self._sizers:
-            self._sizers[segment] = Sizer(segment, self.runner.threads)
-        return self._sizers[segment](tuple([symbols[var] for var in segment.symbols]))
+        return _sizes(self._sizers, self.runner.threads, segment, symbols)
 
     def _read(self, operand: vm.Operand, frame: _Frame) -> Any:
         if type(operand) is vm.Reg:
@@ -262,6 +271,14 @@ class VirtualMachine:
         if value.size != 1:
             raise ShapeError(f"a condition must be a single value, but has the shape {value.shape}")
         return bool(self.runner.to_host(value).reshape(()))
+
+
+def _sizes(
+    sizers: dict[vm.Segment, Sizer], threads: int, segment: vm.Segment, symbols: dict[sym.Var, int]
+) -> Sizes:
+    if segment not in sizers:
+        sizers[segment] = Sizer(segment, threads)
+    return sizers[segment](tuple([symbols[var] for var in segment.symbols]))
 
 
 def _memory(tensor: Any) -> int:

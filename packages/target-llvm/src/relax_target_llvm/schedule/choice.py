@@ -45,7 +45,7 @@ class Scheduler:
         self._plan = self._new_plan()
         self._weights, self._winograd = None, None
         if self._contraction and is_constant(self._plan, self._contraction):
-            self._weights = self._plan.known(self._contraction.b, weight_axes(self._contraction))[2]
+            self._weights = self._plan.known(self._contraction.b, weight_axes(self._contraction))
             self._winograd = output_tile(self._plan, self._contraction)
         self._versions: dict[str | None, Scheduled] = {}
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from relax import dtypes, sym, tir
 from relax.lowering.nest import Contraction, size_of
-from relax.runtime import WeightStore
 from relax.te.evaluate import Array
 from relax_target_llvm.emit.dot_products import dot_instruction
 from relax_target_llvm.schedule.contraction import multiply, rows_copied, rows_in_place
 from relax_target_llvm.schedule.microkernel import Tile
 from relax_target_llvm.schedule.packing import pack_panels, weight_axes
-from relax_target_llvm.schedule.plan import Plan, Prepared
+from relax_target_llvm.schedule.plan import Plan
 from relax_target_llvm.schedule.product import chunk_depth
 
 _BYTES = ("uint8", "int8")
@@ -71,20 +69,20 @@ def schedule_integer(plan: Plan, contraction: Contraction, stored: str) -> None:
     assert quantized is not None and instruction is not None
     groups, columns, length = (int(size_of(axes)) for axes in (contraction.batch, contraction.columns, depth))
     tile = Tile.choose(plan, columns, "int32", dot=stored)
-    key, sources, compute = plan.known(contraction.b, weight_axes(contraction))
+    known = plan.known(contraction.b, weight_axes(contraction))
     steps = -(-length // tile.packing)
 
-    def pack(constants: Mapping[int, Array], store: WeightStore) -> Array:
+    def pack(weights: Array, packed: Array) -> None:
         # Zeros fill up the last step, so whatever lies beyond the end of a row of `a` counts for nothing.
         words = np.zeros((groups, columns, steps * tile.packing), stored)
-        words[..., :length] = compute(constants).reshape(groups, columns, length)
-        return pack_panels(words.view(np.int32), tile.columns, "int32", store)
+        words[..., :length] = weights.reshape(groups, columns, length)
+        pack_panels(words.view(np.int32), packed)
 
-    def add_up(constants: Mapping[int, Array], store: WeightStore) -> Array:
-        return np.asarray(compute(constants).reshape(groups * columns, length).sum(axis=1, dtype=np.int32))
+    def add_up(weights: Array, sums: Array) -> None:
+        weights.reshape(groups * columns, length).sum(axis=1, dtype=np.int32, out=sums)
 
     shape = (groups, sym.ceildiv(columns, tile.columns), steps, tile.columns)
-    packed = plan.prepare(shape, "int32", Prepared(f"{key} {shape} {stored}", sources, pack))
+    packed = plan.prepare(known, f"{stored} panels", shape, "int32", pack)
     value, a = contraction.epilogue, contraction.a.astype("int16")
     if stored == "int8":
         # The instruction takes bytes of one sign, and the zero point comes off afterwards.
@@ -96,9 +94,7 @@ def schedule_integer(plan: Plan, contraction: Contraction, stored: str) -> None:
             if shift == 0
             else (quantized.value.astype("int32") + shift).astype(instruction.first)
         )
-        sums = plan.prepare(
-            (groups * columns,), "int32", Prepared(f"{key} {groups} {columns} sums", sources, add_up)
-        )
+        sums = plan.prepare(known, "column sums", (groups * columns,), "int32", add_up)
         outer = (*contraction.batch, *contraction.columns)
         column = sym.ravel(outer, [tir.extent_of(axis) for axis in outer])
         value = tir.substitute(

@@ -6,17 +6,15 @@ are packed once at compile time, and anything else at the start of the kernel.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
 from relax import sym, tir
 from relax.lowering.nest import Contraction, Nest, size_of, spread
-from relax.runtime import WeightStore
 from relax.te.evaluate import Array
 from relax_target_llvm.schedule.microkernel import Tile
-from relax_target_llvm.schedule.plan import Plan, Prepared
+from relax_target_llvm.schedule.plan import Plan
 from relax_target_llvm.schedule.rows import schedule_rows
 
 _STREAMED = 1 << 16
@@ -49,14 +47,15 @@ def _holds(dtype: str, values: Array) -> bool:
         return bool((values.astype(np.float16) == values).all())
 
 
-def pack_panels(weights: Array, columns: int, dtype: str, store: WeightStore) -> Array:
-    """From (batch, n, *k) to (batch, panel, *k, columns). The last panel is filled up with zeros."""
-    batch, count, *depth = weights.shape
-    packed = store.allocate((batch, math.ceil(count / columns), *depth, columns), dtype)
-    for panel in range(packed.shape[1]):
-        part = np.moveaxis(weights[:, panel * columns : (panel + 1) * columns], 1, -1)
-        packed[:, panel, ..., : part.shape[-1]] = part
-    return packed
+def pack_panels(weights: Array, packed: Array) -> None:
+    """From (batch, n, *k) to (batch, panel, k, column). The last panel's spare columns are left alone."""
+    batch, panels, _, columns = packed.shape
+    packed = packed.reshape(batch, panels, *weights.shape[2:], columns)
+    whole = weights.shape[1] // columns
+    parts = weights[:, : whole * columns].reshape(batch, whole, columns, *weights.shape[2:])
+    packed[:, :whole] = np.moveaxis(parts, 2, -1)
+    if rest := weights.shape[1] - whole * columns:
+        packed[:, whole, ..., :rest] = np.moveaxis(weights[:, whole * columns :], 1, -1)
 
 
 def packed_operand(plan: Plan, contraction: Contraction, tile: Tile) -> tir.Buffer:
@@ -66,14 +65,10 @@ def packed_operand(plan: Plan, contraction: Contraction, tile: Tile) -> tir.Buff
     )
     shape = (batch, sym.ceildiv(columns, tile.columns), depth, tile.columns)
     if is_constant(plan, contraction):
-        key, sources, compute = plan.known(contraction.b, weight_axes(contraction))
+        known = plan.known(contraction.b, weight_axes(contraction))
         grouped = (int(batch), int(columns), *map(int, contraction.node.dims))
-
-        def make(constants: Mapping[int, Array], store: WeightStore) -> Array:
-            return pack_panels(compute(constants).reshape(grouped), tile.columns, tile.stored, store)
-
         return plan.prepare(
-            shape, tile.stored, Prepared(f"{key} {grouped} {tile.columns} {tile.stored}", sources, make)
+            known, "panels", shape, tile.stored, lambda w, out: pack_panels(w.reshape(grouped), out)
         )
     packed = plan.scratch(shape, tile.stored, "panels")
     group, panel, k, lane = axes = tir.loop_vars(shape)

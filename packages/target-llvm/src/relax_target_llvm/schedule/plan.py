@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from relax import dtypes, sym, te, tir
 from relax.lowering.nest import Nest, flatten, unconditional_nodes
 from relax.lowering.stage_kinds import reductions
-from relax.runtime import WeightStore
 from relax.sym import Dim
 from relax.te.evaluate import Array
 from relax_target_llvm.machine import Machine
@@ -18,17 +16,25 @@ from relax_target_llvm.schedule.knobs import Knobs
 
 @dataclass(frozen=True)
 class Prepared:
-    """An array that is made at compile time from the constants at `sources`. `key` tells how."""
+    """An array that `fill` writes at compile time, from the constants at `sources`. `key` tells how."""
 
     key: str
     sources: tuple[int, ...]
-    make: Callable[[Mapping[int, Array], WeightStore], Array]
+    shape: tuple[int, ...]
+    dtype: str
+    fill: Callable[[Mapping[int, Array], Array], object]
 
 
-def _computed(
-    compute: Callable[[Mapping[int, Array]], Array], constants: Mapping[int, Array], store: WeightStore
-) -> Array:
-    return compute(constants)
+@dataclass(frozen=True)
+class Known:
+    """A function of the constant inputs at `sources`, that numpy can evaluate."""
+
+    func: te.PrimFunc
+    sources: tuple[int, ...]
+
+    def __call__(self, constants: Mapping[int, Array]) -> Array:
+        arrays = {tensor: constants[position] for tensor, position in zip(self.func.inputs, self.sources)}
+        return te.evaluate(self.func.outputs, arrays)[0]
 
 
 _GAP = 8192
@@ -45,6 +51,10 @@ class Private:
 
     def __getitem__(self, indices: tuple[Dim, ...]) -> tir.Expr:
         return self.buffer[self.thread, sym.ravel(indices, self.shape)]
+
+
+def _copy(values: Array, out: Array) -> None:
+    out.reshape(values.shape)[...] = values
 
 
 class Plan:
@@ -82,24 +92,24 @@ class Plan:
         checks = any(isinstance(node, tir.Checked) for node in tir.nodes(expr))
         return loops and fixed and not checks and bool(expr.reads) and expr.reads <= self.constant
 
-    def known(
-        self, expr: tir.Expr, axes: Sequence[sym.Var]
-    ) -> tuple[str, tuple[int, ...], Callable[[Mapping[int, Array]], Array]]:
-        """A key for `expr` over `axes`, the inputs that it reads, and a function that computes it."""
-        stage = te.Computed(tuple(axes), expr, "known")
+    def known(self, expr: tir.Expr, axes: Sequence[sym.Var]) -> Known:
+        """`expr` for all values of `axes`."""
         sources = tuple(position for position, tensor in enumerate(self.func.inputs) if tensor in expr.reads)
         inputs = [self.func.inputs[position] for position in sources]
+        return Known(te.PrimFunc.of(inputs, [te.Computed(tuple(axes), expr, "known")]), sources)
 
-        def compute(constants: Mapping[int, Array]) -> Array:
-            return te.evaluate(
-                [stage], {tensor: constants[position] for tensor, position in zip(inputs, sources)}
-            )[0]
-
-        return te.PrimFunc.of(inputs, [stage]).fingerprint, sources, compute
-
-    def prepare(self, shape: Sequence[Dim], dtype: str, prepared: Prepared) -> tir.Buffer:
-        buffer = tir.Buffer(shape, dtype, "packed")
-        self.prepared[buffer] = prepared
+    def prepare(
+        self, known: Known, how: str, shape: Sequence[Dim], dtype: str, fill: Callable[[Array, Array], object]
+    ) -> tir.Buffer:
+        """A buffer of zeros that `fill(values, buffer)` writes at compile time. `how` names it."""
+        buffer, key = tir.Buffer(shape, dtype, "packed"), f"{known.func.fingerprint} {how} {shape} {dtype}"
+        self.prepared[buffer] = Prepared(
+            key,
+            known.sources,
+            tuple(map(int, shape)),
+            dtype,
+            lambda constants, out: fill(known(constants), out),
+        )
         return buffer
 
     def with_constants_along_lanes(self, nest: Nest) -> Nest:
@@ -119,9 +129,8 @@ class Plan:
                 not sym.same(sym.stride_of(load.offset, axes[-1]), 1)
                 and sym.product(shape) <= load.buffer.size
             ):
-                key, sources, compute = self.known(load, axes)
-                recipe = Prepared(key, sources, partial(_computed, compute))
-                copies[load] = self.prepare([sym.product(shape)], load.dtype, recipe)[sym.ravel(axes, shape)]
+                copy = self.prepare(self.known(load, axes), "copy", [sym.product(shape)], load.dtype, _copy)
+                copies[load] = copy[sym.ravel(axes, shape)]
         return replace(nest, value=tir.substitute(nest.value, copies))
 
     def finish(self) -> tuple[tir.Kernel, list[int | Prepared]]:

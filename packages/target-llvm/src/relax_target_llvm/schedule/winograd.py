@@ -8,7 +8,7 @@ core's cache. A NaN or infinity in the input spreads to the whole tile of output
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,11 @@ from numpy.polynomial import polynomial
 
 from relax import sym, tir
 from relax.lowering.nest import Contraction, size_of, spread
-from relax.runtime import WeightStore
 from relax.sym import Dim
 from relax.te.evaluate import Array
 from relax_target_llvm.schedule.microkernel import Tile
 from relax_target_llvm.schedule.packing import weight_axes
-from relax_target_llvm.schedule.plan import Plan, Prepared
+from relax_target_llvm.schedule.plan import Plan
 from relax_target_llvm.schedule.product import columns_in
 from relax_target_llvm.schedule.tasks import share
 from relax_target_llvm.schedule.vectors import Vectors, prefetch_along
@@ -138,21 +137,20 @@ class _Schedule:
         self.weights = self._weights()
 
     def _weights(self) -> tir.Buffer:
-        key, sources, compute = self.plan.known(self.contraction.b, weight_axes(self.contraction))
+        known = self.plan.known(self.contraction.b, weight_axes(self.contraction))
         shape = (self.panels, self.positions, self.channels, self.tile.columns)
         matrix = np.kron(*[_filter_matrix(self.size)] * 2).astype(np.float32)
 
-        def make(constants: Mapping[int, Array], store: WeightStore) -> Array:
-            weights, packed, columns = compute(constants), store.allocate(shape, "float32"), shape[-1]
+        def fill(weights: Array, packed: Array) -> None:
+            columns = shape[-1]
             for panel in range(shape[0]):
                 part = np.zeros((3, 3, *shape[2:]), np.float32)
                 filters = np.moveaxis(weights[panel * columns : (panel + 1) * columns], 0, -1)
                 part[..., : filters.shape[-1]] = filters
                 with np.errstate(all="ignore"):
                     np.matmul(matrix, part.reshape(9, -1), out=packed[panel].reshape(len(matrix), -1))
-            return packed
 
-        return self.plan.prepare(shape, "float32", Prepared(f"{key} {shape} winograd", sources, make))
+        return self.plan.prepare(known, "winograd", shape, "float32", fill)
 
     def write(self) -> None:
         b = self.b

@@ -1,0 +1,94 @@
+"""Calls that skip the interpreter.
+
+A function without control flow checks its inputs, runs one segment, and returns what that made. All but the
+run depends on the inputs' shapes alone, so it is done once for each set of shapes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from relax import dtypes, ir, sym
+from relax.runtime import program as vm
+from relax.runtime.matching import match
+from relax.runtime.sizes import REMEMBERED, Sizes
+from relax.runtime.target import Runner
+from relax.runtime.values import ShapeTuple
+
+_Shortcut = Callable[[Sequence[Any]], list[Any]]
+
+
+def _positions(operands: Sequence[vm.Operand], registers: Sequence[int]) -> list[int] | None:
+    found = [registers.index(op.index) for op in operands if isinstance(op, vm.Reg) and op.index in registers]
+    return found if len(found) == len(operands) else None
+
+
+class DirectCall:
+    """Given arguments, it returns the list of the results, or None to leave the call to the VM."""
+
+    def __init__(
+        self, routine: vm.Routine, runner: Runner, sizes: Callable[[vm.Segment, dict[sym.Var, int]], Sizes]
+    ) -> None:
+        self._routine, self._runner, self._sizes = routine, runner, sizes
+        self._known: dict[Any, _Shortcut] = {}
+        self._run: vm.Run | None = None
+        code = [part for part in routine.code if not isinstance(part, vm.Release)]
+        if (
+            len(code) < 3
+            or not isinstance(run := code[-2], vm.Run)
+            or not isinstance(end := code[-1], vm.Return)
+        ):
+            return
+        self._checks = [part for part in code[:-2] if isinstance(part, vm.Match)]
+        of_shapes = all(isinstance(source, vm.Dims) for check in self._checks[1:] for source in check.sources)
+        tensors = all(isinstance(ty, ir.TensorType) and ty.dtype for ty in routine.params)
+        tensors &= isinstance(routine.result, ir.TupleType) == isinstance(end.source, vm.Pack)
+        results = end.source.fields if isinstance(end.source, vm.Pack) else (end.source,)
+        inputs, outputs = _positions(run.args, range(len(routine.params))), _positions(results, run.targets)
+        plain = len(self._checks) == len(code) - 2 and of_shapes and tensors and runner.is_tensor(np.empty(0))
+        if plain and inputs is not None and outputs is not None and len(set(outputs)) == len(outputs):
+            self._run, self._inputs, self._outputs = run, inputs, outputs
+
+    def __call__(self, args: Sequence[Any]) -> list[Any] | None:
+        key: list[Any] = []
+        for arg in args:
+            if type(arg) is not np.ndarray:
+                return None
+            key += arg.shape, arg.strides, arg.dtype
+        shortcut = self._known.get(tuple(key)) or self._prepare(tuple(key), args)
+        return None if shortcut is None else shortcut(args)
+
+    def _prepare(self, key: Any, args: Sequence[Any]) -> _Shortcut | None:
+        params = self._routine.params
+        if self._run is None or len(args) != len(params):
+            return None
+        if not all(
+            arg.flags.c_contiguous and arg.dtype == dtypes.to_numpy(getattr(ty, "dtype", ""))
+            for arg, ty in zip(args, params)
+        ):
+            return None
+        symbols: dict[sym.Var, int] = {}
+        match(self._checks[0], args, symbols, self._runner)
+        for check in self._checks[1:]:
+            dims = [source.values for source in check.sources if isinstance(source, vm.Dims)]
+            match(
+                check,
+                [ShapeTuple(sym.evaluate(dim, symbols) for dim in shape) for shape in dims],
+                symbols,
+                self._runner,
+            )
+        run = self._runner.shortcut(self._run.segment, self._sizes(self._run.segment, symbols))
+        inputs, outputs = self._inputs, self._outputs
+
+        def reordered(args: Sequence[Any]) -> list[Any]:
+            results = run([args[position] for position in inputs])
+            return [results[position] for position in outputs]
+
+        in_order = inputs == list(range(len(args))) and outputs == list(range(len(self._run.targets)))
+        if len(self._known) >= REMEMBERED:
+            self._known = {}
+        shortcut = self._known[key] = run if in_order else reordered
+        return shortcut

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+import relax
+from relax import op
+from tests.llvm.reference import assert_close, attention, compiled, normal
+
+SIZES = [(1, 1, 1), (2, 7, 7), (1, 1, 70), (3, 25, 65), (1, 130, 131), (1, 3, 0), (1, 0, 4)]
+
+
+def operands(heads, shared, depth, features):
+    shapes = [("b", "q", heads, depth), ("b", "k", shared, depth), ("b", "k", shared, features)]
+    return [relax.var(name, shape) for name, shape in zip("xyz", shapes)]
+
+
+def values(params, batch, queries, keys):
+    sizes = {"b": batch, "q": queries, "k": keys}
+    return [normal(*(sizes.get(str(dim), dim) for dim in p.shape), seed=i) for i, p in enumerate(params)]
+
+
+@pytest.mark.parametrize("layout", [(3, 3, 32, 32), (6, 2, 19, 70)])
+def test_a_bias_and_grouped_heads_in_one_kernel(machine, layout):
+    params = [*operands(*layout), relax.var("bias", ("b", 1, "q", "k"))]
+    model = compiled(params, op.nn.attention(*params), machine)
+    assert len(model.exe.steps()) == 1
+    for sizes in SIZES:
+        given = values(params, *sizes)
+        assert_close(model(*given), attention(*given))
+
+
+@pytest.mark.parametrize("corner", ["TopLeft", "BottomRight"])
+def test_causal_masks_skip_keys_without_changing_the_answer(corner):
+    params = operands(4, 2, 16, 16)
+    model = compiled(params, op.nn.attention(*params, causal_mask=corner))
+    for batch, queries, keys in [*SIZES, (1, 60, 20)]:
+        given = values(params, batch, queries, keys)
+        visible = np.tri(queries, keys, 0 if corner == "TopLeft" else keys - queries, dtype=bool)
+        assert_close(model(*given), attention(*given, np.where(visible, 0, -np.inf)))
+
+
+@pytest.mark.parametrize("nan_to_zero", [False, True])
+def test_rows_that_are_hidden_or_not_finite(nan_to_zero):
+    params = [*operands(2, 2, 8, 8), relax.var("bias", ("q", "k"))]
+    *given, bias = values(params, 1, 5, 21)
+    bias[0], bias[1, 20], bias[2, 3], bias[3, 1:] = -np.inf, np.nan, np.inf, -3e38
+    model = compiled(params, op.nn.attention(*params, nan_to_zero=nan_to_zero))
+    assert_close(model(*given, bias), attention(*given, bias, nan_to_zero))

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+import relax
+from relax import op
+from tests.llvm.reference import assert_close, compiled, conv2d, normal, windows
+
+SIZES = [(1, 7, 7), (2, 5, 18), (1, 29, 6), (0, 8, 8)]
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "size", "stride", "pad", "dilation", "groups"),
+    [
+        (3, 20, 5, 2, 2, 1, 1),
+        (17, 33, 1, 2, 0, 1, 1),
+        (8, 9, 3, 1, 2, 2, 1),
+        (200, 17, 3, 2, 1, 1, 1),
+        (12, 18, 3, 1, 1, 1, 3),
+        (19, 19, 3, 1, 1, 1, 19),
+        (32, 32, 5, 2, 2, 1, 32),
+        (6, 12, 3, 1, 1, 1, 6),
+    ],
+)
+@pytest.mark.parametrize("given", [False, True], ids=["constant", "given"])
+def test_convolutions_of_any_image_size(channels, filters, size, stride, pad, dilation, groups, given):
+    x, weights = relax.var("x", ("n", channels, "h", "w")), normal(filters, channels // groups, size, size)
+    w = relax.var("weights", weights.shape)
+    model = compiled([x, w], op.nn.conv2d(x, w if given else weights, stride, pad, dilation, groups))
+    for n, height, width in SIZES:
+        image = normal(n, channels, height, width)
+        assert_close(model(image, weights), conv2d(image, weights, stride, pad, dilation, groups))
+
+
+@pytest.mark.parametrize(("shape", "tile"), [(("n", 40, "h", "w"), 4), ((1, 150, 10, 11), 2)])
+def test_winograd_with_an_epilogue(machine, shape, tile):
+    channels, filters = shape[1], shape[1] + 3
+    x, weights, bias = relax.var("x", shape), normal(filters, channels, 3, 3), normal(filters, 1, 1)
+    model = compiled([x], op.nn.relu(op.nn.conv2d(x, weights, padding=1) + bias), machine)
+    assert (tile + 2) ** 2 in [array.shape[1] for array in model.exe.constants if array.ndim == 4]
+    for n, height, width in [*SIZES, (1, 1, 1), (3, 41, 37)] if tile == 4 else [(1, 10, 11)]:
+        image = normal(n, channels, height, width)
+        assert_close(model(image), np.maximum(conv2d(image, weights, pad=1) + bias, 0))
+
+
+def test_depthwise_and_pooling_at_every_vector_width(machine):
+    x, weights = relax.var("x", ("n", 21, "h", "w")), normal(21, 1, 3, 3)
+    results = [
+        op.nn.conv2d(x, weights, padding=1, groups=21),
+        op.nn.max_pool2d(x, 3, 2, 1),
+        op.nn.avg_pool2d(x, 3, 1, 1),
+    ]
+    model = compiled([x], results, machine)
+    for n, height, width in [*SIZES, (1, 2, 300)]:
+        image = normal(n, 21, height, width)
+        depthwise, greatest, average = model(image)
+        assert_close(depthwise, conv2d(image, weights, pad=1, groups=21))
+        assert_close(greatest, windows(image, 3, 2, 1, fill=-np.inf).max((-2, -1)))
+        assert_close(average, np.nanmean(windows(image, 3, 1, 1, fill=np.nan), (-2, -1)))

@@ -1,0 +1,67 @@
+import math
+
+import numpy as np
+import pytest
+
+import relax
+from relax import op
+from tests.llvm.reference import assert_close, compiled, normal, softmax
+
+
+def test_norms_softmax_and_transposes_at_awkward_lengths(machine):
+    x = relax.var("x", ("m", "n"))
+    results = [op.nn.layer_norm(x, None, None), op.nn.softmax(x), op.nn.softmax(x, 0), op.permute_dims(x) * 2]
+    model = compiled([x], results, machine)
+    for shape in [(1, 1), (3, 15), (17, 16), (2, 65), (130, 37), (2, 5000)]:
+        a = normal(*shape).astype(np.float64) + 100
+        norm, rows, columns, doubled = model(a.astype(np.float32).astype(np.float64))
+        a = a.astype(np.float32).astype(np.float64)
+        assert_close(norm, (a - a.mean(1, keepdims=True)) / np.sqrt(a.var(1, keepdims=True) + 1e-5), 1e-4)
+        assert_close(rows, softmax(a))
+        assert_close(columns, softmax(a.T).T)
+        np.testing.assert_array_equal(doubled, a.T * 2)
+
+
+def test_long_sums_do_not_stall():
+    x = relax.var("x", ("m", "n"))
+    model = compiled([x], [op.sum(x), op.sum(x, 0), op.max(x)])
+    a = np.full((3_000_001, 2), 0.1, np.float32)
+    a[-1, -1] = 7
+    total, columns, greatest = model(a)
+    np.testing.assert_allclose(total, a.sum(dtype=np.float64), rtol=1e-5)
+    np.testing.assert_allclose(columns, a.sum(0, dtype=np.float64), rtol=1e-4)
+    assert greatest == 7
+
+
+@pytest.mark.parametrize(
+    ("function", "exact"), [(op.exp, np.exp), (op.tanh, np.tanh), (op.erf, np.vectorize(math.erf))]
+)
+def test_fast_functions_over_the_whole_range(function, exact):
+    special = [0.0, -0.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -103.0, -105.0, 3e38, -3e38, 1e-40]
+    powers = np.geomspace(1e-30, 1, 500)
+    a = np.concatenate(
+        [special, np.linspace(-110, 90, 20001), np.linspace(-5, 5, 20001), powers, -powers]
+    ).astype(np.float32)
+    x = relax.var("x", ("n",))
+    with np.errstate(over="ignore"):
+        expected = exact(a.astype(np.float64)).astype(np.float32)
+    result = compiled([x], function(x))(a)
+    np.testing.assert_allclose(result, expected, rtol=6e-7, atol=3e-45)
+    np.testing.assert_array_equal(np.signbit(result[:4]), np.signbit(expected[:4]))
+
+
+def test_every_16_bit_float_converts_both_ways(machine):
+    for name in ("float16", "bfloat16"):
+        half, wide = relax.var("half", ("n",), name), relax.var("wide", ("m",))
+        model = compiled([half, wide], [half.astype("float32"), wide.astype(name)], machine)
+        every = np.arange(1 << 16, dtype=np.uint16).view(name)
+        with np.errstate(all="ignore"):
+            exact = every.astype(np.float32)
+            ties = exact[:-1] / 2 + exact[1:] / 2
+            near = np.concatenate(
+                [exact, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), [65520, 1e30]],
+                dtype=np.float32,
+            )
+            widened, narrowed = model(every, near)
+            np.testing.assert_array_equal(widened, exact)
+            np.testing.assert_array_equal(narrowed.astype(np.float32), near.astype(name).astype(np.float32))
