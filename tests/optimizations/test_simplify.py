@@ -315,3 +315,18 @@ def test_shapes_and_scalars_as_operands():
         )
 
     optimized(module(body, tensor(n, 6)), "SimplifyExpr", "FoldScaleAxis", "EliminateCommonSubexpr")
+
+
+def _by_flat_index(x):
+    rows = op.reshape(op.arange(b), [b, 1, 1]) * op.reshape(ir.ShapeExpr([n]), [1])
+    return op.take(op.reshape(x, [b * n]), rows + op.arange(n), 0)
+
+
+def _by_pairs(x):
+    rows, columns = op.reshape(op.arange(b), [b, 1, 1, 1]), op.reshape(op.arange(n), [n, 1])
+    return op.gather_nd(x, op.concat([op.broadcast_to(part, [b, 1, n, 1]) for part in (rows, columns)], -1))
+
+
+@pytest.mark.parametrize("body", [_by_flat_index, _by_pairs])
+def test_gathers_that_only_count_are_views(body):
+    assert set(counts(simplified(body, tensor(b, n)))) - {"check_sizes"} == {"reshape"}

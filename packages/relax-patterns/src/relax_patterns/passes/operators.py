@@ -29,13 +29,15 @@ def _is_known(ty: ir.Type | None) -> bool:
 def is_concrete(call: ir.Call) -> bool:
     """Whether `call` is of a tensor operator, with all its attributes and with every size known.
 
-    A shape that stands in for a vector does not count as known.
+    A shape that stands in for a vector counts only in a reshape, which is how a size becomes a tensor.
     """
     op = call.op
     if not isinstance(op, Operator) or len(call.attrs) + len(op.operand_kinds) != len(
         op.signature.parameters
     ):
         return False
+    if op.name == "reshape" and isinstance(call.args[0], ir.ShapeExpr):
+        return _is_known(call.ty)
     kinds = op.operand_kinds.values()
     return _is_known(call.ty) and all(
         kind == "shape" or _is_known(arg.ty) for kind, arg in zip(kinds, call.args)
