@@ -1,5 +1,6 @@
 """Passes, contexts and instruments at work on modules."""
 
+import gc
 import threading
 
 import pytest
@@ -152,6 +153,21 @@ def test_contexts_nest_and_belong_to_their_thread():
             thread.join()
         assert PassContext.current() is outer
     assert levels == {0: (2, 0), 1: (2, 1), 4: (2, 4)}
+
+
+def test_a_pipeline_restores_the_collector_even_if_it_fails():
+    before, inside = gc.get_threshold(), []
+
+    @module_pass(opt_level=0)
+    def Failing(mod, ctx):
+        Sequential([])(mod)
+        inside.append(gc.get_threshold())
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        Sequential([Failing])(relus(1))
+    assert gc.get_threshold() == before
+    assert inside[0][:2] == before[:2]
 
 
 def test_fixed_point():
