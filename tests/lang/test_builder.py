@@ -211,6 +211,40 @@ def test_te_calls_take_nested_and_plain_arguments(load):
     assert (first.numpy().tolist(), second.numpy().tolist()) == ([9, 18], [6, 9])
 
 
+def test_one_compute_gives_several_outputs(load):
+    def padded(a):
+        def both(i):
+            value = te.if_then_else(te.all(i >= 1, i <= n), a[i - 1], tir.FloatImm("float32", 0))
+            return value, tir.Select(te.any(i < 1, i > n), 1, 0)
+
+        return te.compute((n + tir.IntImm("int64", 2),), both)
+
+    bb, x = relax.BlockBuilder(), tensor("x", n)
+    with bb.function("main", [x]):
+        bb.emit_func_output(bb.emit_te(padded, x))
+    assert [out.numpy().tolist() for out in load(bb.get())["main"](np.float32([5]))] == [[0, 5, 0], [1, 0, 1]]
+
+
+@pytest.mark.parametrize("stated", [True, False])
+def test_a_function_calls_itself(load, stated):
+    bb, i, total = relax.BlockBuilder(), tensor("i", dtype="int32"), tensor("total", n)
+    itself = relax.GlobalVar("loop", relax.FuncType([i.ty, total.ty], total.ty) if stated else None)
+    with bb.function("loop", [i, total]):
+        bb.emit_func_output(relax.If(i > 0, itself(i - 1, total * 2), total))
+    with bb.function("main", [total]):
+        bb.emit_func_output(itself(relax.const(3), total) + 1.0)
+    assert load(bb.get())["main"](np.float32([1])).numpy().tolist() == [9]
+
+
+def test_the_result_of_a_recursion_is_widened_until_it_fits(load):
+    i, x, itself = tensor("i", dtype="int32"), tensor("x", n, 2), relax.GlobalVar("main")
+    mod = relax.IRModule.from_expr(
+        relax.Function([i, x], relax.If(i > 0, op.concat([itself(i - 1, x), x]), x))
+    )
+    assert ir.normalize_module(mod)["main"].ret_ty == relax.TensorType((None, 2))
+    assert load(mod)["main"](2, np.ones((3, 2), "f")).shape == (9, 2)
+
+
 def test_a_symbol_that_no_shape_gives_is_passed_on(load):
     bb, x, y = relax.BlockBuilder(), tensor("x", n), tensor("y", n + 1)
     with bb.function("main", [x, y]):

@@ -294,7 +294,9 @@ def test_an_instrument_steps_through_each_call(load, capsys):
         return R.exp(y * 0)
 
     def step(func, name, before, result, *args):
-        seen.append((name.rstrip("0123456789"), before, [arg.numpy().tolist() for arg in args[-1:] if not before]))
+        seen.append(
+            (name.rstrip("0123456789"), before, [arg.numpy().tolist() for arg in args[-1:] if not before])
+        )
         return relax.VMInstrumentReturnKind.SKIP_RUN if name == "print" else None
 
     seen, vm = [], load(main)

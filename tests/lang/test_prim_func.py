@@ -69,6 +69,18 @@ for j in range(5):
 for i, j in T.grid(n, 5):
     last[j] += a[i, j]
     out[i, j] = last[j]""",
+    "the first step of a reduction": """
+total = T.alloc_buffer((n,))
+first = T.alloc_buffer((n,))
+for i in range(n):
+    total[i] = 0
+    for k in range(5):
+        total[i] += a[i, k]
+        if k == 0:
+            first[i] = total[i]
+for i, j in T.grid(n, 5):
+    out[i, j] = total[i] - first[i]""",
+    "part of the output": "for i in range(n):\n    out[i, 2] = a[i, 1]",
     "running value": "s = 1.0\nfor i, j in T.grid(n, 5):\n    s = s * 0.5 + a[i, j]\n    out[i, j] = s",
     "backwards, in steps": """
 for i, j in T.grid(n, 5):

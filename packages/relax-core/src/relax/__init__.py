@@ -8,7 +8,20 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from relax import analysis, errors, frontend, ir, op, runtime, script, sym, te, tir, transform
+    from relax import (
+        analysis,
+        errors,
+        expr_functor,
+        frontend,
+        ir,
+        op,
+        runtime,
+        script,
+        sym,
+        te,
+        tir,
+        transform,
+    )
     from relax.compat import (
         FuncStructInfo,
         ObjectStructInfo,
@@ -17,7 +30,6 @@ if TYPE_CHECKING:
         StructInfo,
         TensorStructInfo,
         TupleStructInfo,
-        expr_functor,
         instrument,
         nd,
         register_global_func,

@@ -5,7 +5,7 @@ Each is the very same object as under its main name. The older keywords and attr
 """
 
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from relax import driver, ir, runtime, transform
 
@@ -17,7 +17,6 @@ __all__ = [
     "StructInfo",
     "TensorStructInfo",
     "TupleStructInfo",
-    "expr_functor",
     "instrument",
     "nd",
     "register_global_func",
@@ -35,13 +34,6 @@ FuncStructInfo = ir.FuncType
 instrument = transform
 register_global_func = runtime.register_func
 
-_Class = TypeVar("_Class", bound=type)
-
-
-def _unchanged(cls: _Class) -> _Class:
-    """A visitor or a mutator needs no decorator here."""
-    return cls
-
 
 def _module(name: str, **members: Any) -> ModuleType:
     module = ModuleType(f"relax.{name}")
@@ -53,11 +45,4 @@ vm = _module("vm", build=driver.build, VirtualMachine=runtime.VirtualMachine, Ex
 target = _module("target", Target=runtime.Target)
 nd = _module(
     "nd", array=runtime.tensor, empty=runtime.empty, from_dlpack=runtime.from_dlpack, NDArray=runtime.Tensor
-)
-expr_functor = _module(
-    "expr_functor",
-    visitor=_unchanged,
-    mutator=_unchanged,
-    PyExprVisitor=ir.PyExprVisitor,
-    PyExprMutator=ir.PyExprMutator,
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -28,6 +28,16 @@ def dataflow_blocks(bindings: Sequence[Binding]) -> list[BindingBlock]:
         (BindingBlock if branch else DataflowBlock)([_rebound(binding, images) for binding in run])
         for branch, run in runs
     ]
+
+
+def merged(blocks: Iterable[BindingBlock]) -> list[BindingBlock]:
+    """`blocks` with the ordinary ones that follow each other joined."""
+    result: list[BindingBlock] = []
+    for block in blocks:
+        if result and type(result[-1]) is type(block) is BindingBlock:
+            block = BindingBlock(result.pop().bindings + block.bindings)
+        result.append(block)
+    return result
 
 
 def _rebound(binding: Binding, images: Mapping[Expr, Var]) -> Binding:

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from relax import sym
 from relax.errors import BuilderError, ShapeError
-from relax.ir.blocks import dataflow_blocks
+from relax.ir.blocks import dataflow_blocks, merged
 from relax.ir.expr import (
     Binding,
     BindingBlock,
@@ -141,11 +141,8 @@ class Emitter:
         blocks: list[BindingBlock] = []
         for flow, bindings in scope.blocks:
             if bindings:
-                for block in dataflow_blocks(bindings) if flow else [BindingBlock(bindings)]:
-                    if blocks and type(blocks[-1]) is type(block) is BindingBlock:
-                        block = BindingBlock(blocks.pop().bindings + block.bindings)
-                    blocks.append(block)
-        seq = SeqExpr(blocks, body)
+                blocks += dataflow_blocks(bindings) if flow else [BindingBlock(bindings)]
+        seq = SeqExpr(merged(blocks), body)
         seq._ty = body.ty and forget(body.ty, scope.introduced)
         return seq
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 
 from relax import sym
+from relax.ir.blocks import merged
 from relax.ir.emitter import Emitter, Visit, normal_function
 from relax.ir.expr import (
     Binding,
@@ -22,7 +24,7 @@ from relax.ir.expr import (
 from relax.ir.infer import bind_arguments, is_pure
 from relax.ir.module import IRModule, function_type
 from relax.ir.traversal import all_global_vars, post_order, used_vars
-from relax.ir.types import ObjectType, Type, bound_symbols
+from relax.ir.types import ObjectType, Type, bound_symbols, join
 
 
 def rewrite_bindings(
@@ -77,7 +79,38 @@ def normalize_module(mod: IRModule) -> IRModule:
 
     while pending:
         finish(next(iter(pending)))
-    return emitter.get()
+    return _with_recursion_typed(emitter.get())
+
+
+def _base_cases(seq: SeqExpr) -> list[Type]:
+    """The known types among those that `seq` ends in, branch by branch."""
+    values: dict[Expr, Expr] = {binding.var: binding.value for binding in seq.bindings}
+    result = seq.body
+    while result.ty is None and result in values:
+        result = values[result]
+    if result.ty is None and isinstance(result, If):
+        return _base_cases(as_seq(result.true_branch)) + _base_cases(as_seq(result.false_branch))
+    return [] if result.ty is None else [result.ty]
+
+
+def _with_recursion_typed(mod: IRModule) -> IRModule:
+    """Type the functions that call themselves and state no result: as their base cases, widened to fit."""
+    untyped = {name: f for name, f in mod.functions.items() if isinstance(f, Function) and not f.is_normal}
+    guesses = {
+        name: reduce(join, cases)
+        for name, func in untyped.items()
+        if func.ret_ty is None and all(param.ty for param in func.params) and (cases := _base_cases(func.seq))
+    }
+    while guesses:
+        emitter = Emitter(mod)
+        emitter.functions |= {name: untyped[name].replace(ret_ty=ty) for name, ty in guesses.items()}
+        typed = {name: rewrite_bindings(func, None, emitter) for name, func in untyped.items()}
+        wider = {name: join(ty, typed[name].ret_ty or ty) for name, ty in guesses.items()}
+        if wider == guesses:
+            typed |= {name: typed[name].replace(ret_ty=ty) for name, ty in guesses.items()}
+            return normalize_module(mod.with_functions({**mod.functions, **typed}))
+        guesses = wider
+    return mod
 
 
 def inline_call(emitter: Emitter, func: Function, args: Sequence[Expr]) -> Expr:
@@ -156,7 +189,7 @@ def _pruned(seq: SeqExpr) -> SeqExpr:
             blocks.append(type(block)(kept[::-1]))
     if not changed:
         return seq
-    result = SeqExpr(blocks[::-1], seq.body)
+    result = SeqExpr(merged(blocks[::-1]), seq.body)
     result._ty = seq.ty
     return result
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from relax import dtypes, sym
+from relax import dtypes, sym, tir
 from relax.errors import IRError, ShapeError
 from relax.sym import Dim
 from relax.sym.named import parse_dim
@@ -31,10 +31,12 @@ class Type:
 
 def to_dims(values: Iterable[Any]) -> Dims:
     """Dimensions from ints, symbols, None, and strings such as "n" or "n + 1"."""
-    return tuple(v if v is None else parse_dim(v) if isinstance(v, str) else sym.as_dim(v) for v in values)
+    return tuple(v if v is None else parse_dim(v) if isinstance(v, str) else tir.as_index(v) for v in values)
 
 
 def _ranked(given: Any, ndim: int) -> Dims | None:
+    if isinstance(getattr(given, "ty", None), ShapeType):
+        given = given.ty.dims
     if given is None:
         return None if ndim < 0 else (None,) * ndim
     dims = to_dims((given,) if isinstance(given, int | str | sym.SymInt) else given)

@@ -215,11 +215,8 @@ float16, bfloat16, float32, float64 = map(_Scalar, dtypes.FLOATS)
 
 def Buffer(shape: Any = (), dtype: str = "float32") -> tir.Buffer:
     """The type of a kernel's parameter."""
-    sizes = [
-        tir.as_index(s) if isinstance(s, tir.Expr) else s
-        for s in (shape if isinstance(shape, list | tuple) else [shape])
-    ]
-    return tir.Buffer(list(map(sym.as_dim, to_dims(sizes))), dtype)
+    sizes = to_dims(shape if isinstance(shape, list | tuple) else [shape])
+    return tir.Buffer(list(map(sym.as_dim, sizes)), dtype)
 
 
 def Cast(dtype: str, value: tir.Operand) -> tir.Expr:

@@ -190,7 +190,11 @@ class _Place(tir.Rewriter):
         extents = [self.found.number(tir.extent_of(var)) for var in self.loops]
         if any(sym.same(extent, 0) for extent in extents):
             return load
-        entered = [*self.given, *(extent - 1 for extent in extents if not sym.nonnegative(extent - 1))]
+        entered = list(self.given)
+        for var, extent in zip(self.loops, extents):
+            bound = tir.Index.make(tir.extent_of(var))
+            if not sym.nonnegative(extent - 1) and self.found.changing.isdisjoint(bound.vars | bound.reads):
+                entered.append(extent - 1)
         facts = [*self.conditions, *entered]
         buffer, indices = load.buffer, list(load.dims)
         action = f"'{self.stage}' {'writes' if writes else 'reads'}"

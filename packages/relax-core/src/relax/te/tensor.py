@@ -128,7 +128,7 @@ def placeholder(shape: Any, dtype: str = "float32", name: str = "placeholder") -
 def compute(
     shape: Any, fcompute: Callable[..., Any], name: str = "compute", *, inline: bool = False
 ) -> Tensor:
-    """The tensor whose element at `indices` is `fcompute(*indices)`."""
+    """The tensor whose element at `indices` is `fcompute(*indices)`, or a list if that gives several."""
     axes = tir.loop_vars(_shape(shape))
     try:
         value = fcompute(*axes)
@@ -140,6 +140,11 @@ def compute(
                 f"the function of '{name}' must take {len(axes)} indices, one for each dimension"
             ) from None
         raise
+    if isinstance(value, list | tuple):
+        return [  # type: ignore[return-value]
+            compute(shape, lambda *indices: fcompute(*indices)[k], f"{name}{k}", inline=inline)
+            for k in range(len(value))
+        ]
     return Computed(axes, value[()] if isinstance(value, Tensor) else tir.as_expr(value), name, inline)
 
 

@@ -69,7 +69,9 @@ from relax.tir.ops import (
     reinterpret,
     select,
 )
+from relax.tir.ops import select as Select
 from relax.tir.rewrite import Rewriter, children, nodes, substitute
+from relax.tir.spellings import FloatImm, IntImm, all, any
 from relax.tir.stmt import (
     THREADS,
     Allocate,
@@ -104,9 +106,11 @@ __all__ = [
     "Const",
     "Declare",
     "Expr",
+    "FloatImm",
     "For",
     "If",
     "Index",
+    "IntImm",
     "Kernel",
     "Lanes",
     "Load",
@@ -115,6 +119,7 @@ __all__ = [
     "Reduce",
     "Register",
     "Rewriter",
+    "Select",
     "Stmt",
     "Store",
     "Value",
@@ -124,6 +129,8 @@ __all__ = [
     "acos",
     "acosh",
     "across_lanes",
+    "all",
+    "any",
     "as_expr",
     "as_index",
     "asin",

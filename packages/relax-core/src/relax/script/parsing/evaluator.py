@@ -281,24 +281,23 @@ def called_word(stmt: ast.AST) -> str | None:
     return None
 
 
-def assigned_names(body: Sequence[ast.stmt]) -> list[str]:
-    """The names that `body` gives a value, in order, apart from those inside its functions."""
-    names: list[str] = []
-    for stmt in body:
-        match stmt:
-            case ast.FunctionDef(name=name):
-                names.append(name)
-            case ast.Assign(targets=targets):
-                parts = (part for target in targets for part in ast.walk(target))
-                names += [p.id for p in parts if isinstance(p, ast.Name) and isinstance(p.ctx, ast.Store)]
-            case (
-                ast.AugAssign(target=ast.Name(id=name))
-                | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr())
-            ):
-                names.append(name)
+def assignment_targets(body: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    """The names, elements and functions that `body` gives a value, apart from those inside its functions."""
+    for node in body:
+        match node:
+            case ast.Name() | ast.Subscript() | ast.FunctionDef():
+                yield node
+            case ast.Assign(targets=parts) | ast.Tuple(elts=parts) | ast.List(elts=parts):
+                yield from assignment_targets(parts)
+            case ast.AugAssign() | ast.AnnAssign(value=ast.expr()):
+                yield node.target
             case ast.If() | ast.With() | ast.For() | ast.While():
-                names += assigned_names([*stmt.body, *getattr(stmt, "orelse", ())])
-    return names
+                yield from assignment_targets([*node.body, *getattr(node, "orelse", ())])
+
+
+def assigned_names(body: Sequence[ast.stmt]) -> list[str]:
+    named = (node for node in assignment_targets(body) if isinstance(node, ast.Name | ast.FunctionDef))
+    return [node.id if isinstance(node, ast.Name) else node.name for node in named]
 
 
 def plain_parameters(source: Source, node: ast.FunctionDef) -> list[ast.arg]:

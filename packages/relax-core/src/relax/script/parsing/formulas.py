@@ -198,23 +198,27 @@ def _as_formulas(
 ) -> dict[tir.Buffer, te.Tensor]:
     flattener = _Flattener()
     stores: list[_Store] = []
-    touched = set(tensors)
+    touched, written = set(tensors), written_by((stmt,))
+
+    def registers() -> set[tir.Buffer]:
+        return {place.buffer for place in flattener.registers.values()}
+
     for store in flattener.stores((stmt,)):
         reads = store.value.reads.union(*(cond.reads for cond in store.conditions))
         if not touched.issuperset(reads - {store.target.buffer}):
             raise _Irregular
-        stores.append(store if store.target.buffer in touched | reads else _hoisted(store))
+        movable = store.target.buffer not in touched and reads.isdisjoint([*written, *registers()])
+        stores.append(_hoisted(store) if movable else store)
         touched.add(store.target.buffer)
     _require_separable(stores)
     result = dict(tensors)
-    registers = {place.buffer for place in flattener.registers.values()}
     for store in stores:
         buffer = store.target.buffer
         if buffer not in result and buffer in store.value.reads:
             raise IRError(
                 f"the kernel reads '{buffer.name}' before it writes it; an output starts with no values"
             )
-        result[buffer] = _formula(store, result, buffer in inline or buffer in registers)
+        result[buffer] = _formula(store, result, buffer in inline or buffer in registers())
     return result
 
 
@@ -225,9 +229,9 @@ def _as_loops(body: tir.Body, tensors: dict[tir.Buffer, te.Tensor]) -> None:
     loops, builder = te.Loops(), tir.Builder()
     loops.outputs = tuple(te.Written(buffer.shape, buffer.dtype, buffer.name, loops) for buffer in written)
     for buffer, output in zip(written, loops.outputs):
-        if buffer in tensors:
-            with builder.grid(buffer.shape) as indices:
-                builder.store(output, indices, tensors[buffer][indices])
+        if buffer in tensors or not any(isinstance(stmt, Verbatim) for stmt in body):
+            with builder.grid(buffer.shape) as indices:  # what the loops leave out must not be garbage
+                builder.store(output, indices, tensors[buffer][indices] if buffer in tensors else 0)
         tensors[buffer] = output
     plain = [inner for stmt in body for inner in (stmt.body if isinstance(stmt, Verbatim) else (stmt,))]
     loops.body = builder.finish() + tir.Rewriter(buffers=tensors).body(tuple(plain))

@@ -14,6 +14,7 @@ from relax.script.parsing.evaluator import (
     Evaluator,
     as_symbol,
     assigned_names,
+    assignment_targets,
     called_word,
     is_directive,
     plain_parameters,
@@ -27,8 +28,11 @@ _HINTS = ("reads", "writes", "block_attr", "evaluate")
 
 
 def _stored_names(stmt: ast.stmt) -> set[str]:
-    places = (n for n in ast.walk(stmt) if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store))
-    return {place.value.id for place in places if isinstance(place.value, ast.Name)}
+    return {
+        place.value.id
+        for place in assignment_targets(stmt.body if isinstance(stmt, ast.FunctionDef) else [stmt])
+        if isinstance(place, ast.Subscript) and isinstance(place.value, ast.Name)
+    }
 
 
 class KernelParser:
@@ -170,7 +174,8 @@ class KernelParser:
 
     def effect(self, value: Any) -> None:
         if is_directive(value, "func_attr"):
-            self.attrs.update(*value.args)
+            for key, item in dict(*value.args).items():
+                self.attrs[key] = item.value if isinstance(item, tir.Const) else item
         elif is_directive(value, "inline"):
             self.inline.update(value.args)
         elif not isinstance(value, str):

@@ -15,7 +15,8 @@ _constants: ContextVar[Sequence[ir.Constant]] = ContextVar("constants", default=
 
 
 _SCRIPT_ERRORS: dict[type, type[ScriptError]] = {
-    kind: type(kind.__name__, (ScriptError, kind), {}) for kind in (ShapeError, DTypeError, BoundsError)
+    kind: type(kind.__name__, (ScriptError, kind), {"__module__": kind.__module__})
+    for kind in (ShapeError, DTypeError, BoundsError)
 }
 """These stay what they are when they get a line, for those who catch them."""
 
