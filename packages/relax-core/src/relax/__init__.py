@@ -36,7 +36,7 @@ if TYPE_CHECKING:
         target,
         vm,
     )
-    from relax.driver import Model, build, compile
+    from relax.driver import Model, build, compile, load
     from relax.errors import RelaxError
     from relax.ir import (
         Binding,
@@ -146,6 +146,7 @@ __all__ = [
     "if_then_else",
     "instrument",
     "ir",
+    "load",
     "nd",
     "nn",
     "op",

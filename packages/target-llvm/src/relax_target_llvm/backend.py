@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Hashable, Mapping
+from pathlib import Path
 
 from relax import dtypes, te, tir
 from relax.runtime import Backend, Code, Device, Executable, Launch, Runner, Target, WeightStore
 from relax.runtime.memory import array_identity
 from relax.te.evaluate import Array
-from relax_target_llvm import codegen
+from relax_target_llvm import codegen, native
 from relax_target_llvm.emit.functions import emit_kernel, emit_routine
 from relax_target_llvm.machine import Machine, describe
 from relax_target_llvm.runner import NativeRunner
@@ -90,11 +91,19 @@ class LLVMBackend(Backend):
         self._code.blobs = {
             f"{name}.o": codegen.object_code(text, self.machine) for name, text in self._texts.items()
         }
+        self._code.sources = self._texts
+        self._code.meta["interface"] = native.INTERFACE
         return self._code
 
     @classmethod
     def load(cls, exe: Executable, device: Device) -> Runner:
         return NativeRunner(exe, device)
+
+    @classmethod
+    def export(cls, exe: Executable, folder: Path, name: str) -> list[Path]:
+        from relax_target_llvm.export.library import export
+
+        return export(exe, folder, name)
 
 
 def _assembly(texts: list[str], machine: Machine) -> str:

@@ -74,6 +74,13 @@ def _arch(triple: str) -> str:
     return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
 
 
+def runs_here(triple: str) -> bool:
+    """Whether `triple` has this machine's architecture and operating system."""
+    host = llvm.get_process_triple()
+    systems = ("linux", "darwin", "freebsd")
+    return _arch(triple) == _arch(host) and all((name in triple) == (name in host) for name in systems)
+
+
 @functools.cache
 def host_features() -> frozenset[str]:
     """The features of this CPU that schedules and code generation make use of."""

@@ -17,6 +17,8 @@ from relax.runtime.memory import pages
 from relax_target_llvm import codegen
 from relax_target_llvm.cores import thread_count
 
+INTERFACE = 1
+"""The version of all that Python and saved object code agree on: the pool, the job and the table of steps."""
 POOL_HEAD, POOL_RANGE = 640, 128
 """The bytes of a `%Pool` in `runtime.ll`, and of each thread's `%Range` after it."""
 

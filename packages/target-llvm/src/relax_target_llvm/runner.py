@@ -18,7 +18,7 @@ from relax.runtime.target import Observer
 from relax.te.evaluate import Array, bounds_message
 from relax_target_llvm import native
 from relax_target_llvm.cores import thread_count
-from relax_target_llvm.machine import describe, host_features
+from relax_target_llvm.machine import describe, host_features, runs_here
 
 REPORT = 64
 """The bytes at the start of an arena where a failed check is described."""
@@ -27,9 +27,12 @@ _ROOMY = 64 << 20
 
 
 def step_table(
-    segment: Segment, kernels: Sequence[int], constants: Sequence[int]
+    segment: Segment, kernels: Sequence[int], constants: Sequence[int], weights: int = 0
 ) -> tuple[list[int], list[int]]:
-    """The steps as `relax_run` reads them, and where each starts. Its `sizes` are 0, slots, then scalars."""
+    """The steps as `relax_run` reads them, and where each starts. Its `sizes` are 0, slots, then scalars.
+
+    `constants` are addresses, or offsets from the base with the number `weights`.
+    """
     scalars = {dim: 1 + len(segment.slots) + index for index, dim in enumerate(scalar_dims(segment))}
     table: list[int] = []
     starts = []
@@ -40,7 +43,7 @@ def step_table(
             if place.kind == "slot":
                 table += [1, 1 + place.index, REPORT]
             elif place.kind == "constant":
-                table += [0, 0, constants[place.index]]
+                table += [weights, 0, constants[place.index]]
             else:
                 table += [2 + place.index + (len(segment.inputs) if place.kind == "output" else 0), 0, 0]
         for dim in step.scalars:
@@ -49,12 +52,11 @@ def step_table(
 
 
 def _check_host(meta: dict[str, Any]) -> None:
-    here = describe({})
-    system = {"linux", "darwin", "freebsd"}
-    theirs, ours = ({name for name in system if name in triple} for triple in (meta["triple"], here.triple))
-    if describe({"mtriple": meta["triple"]}).arch != here.arch or theirs != ours:
+    if meta["interface"] != native.INTERFACE:
+        raise DeviceError("this code needs a newer release of relax-target-llvm")
+    if not runs_here(meta["triple"]):
         raise DeviceError(
-            f"this code is for {meta['triple']}, but this machine is {here.triple}; compile for it"
+            f"this code is for {meta['triple']}, but this machine is {describe({}).triple}; compile for it"
         )
     if missing := sorted(set(meta["features"]) - host_features()):
         raise DeviceError(

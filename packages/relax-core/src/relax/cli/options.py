@@ -7,7 +7,10 @@ import typer
 
 ModelPath = Annotated[
     # A file that cannot be read gets Relax's own message, so typer is not to check it.
-    Path, typer.Argument(metavar="MODEL", readable=False, help="The model's file, such as model.onnx.")
+    Path,
+    typer.Argument(
+        metavar="MODEL", readable=False, help="The model's file, such as model.onnx or model.rlx."
+    ),
 ]
 Target = Annotated[
     str | None,

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from relax import driver
 from relax.cli import progress, tensor_files
-from relax.cli.output import Record, note, tensor_record
+from relax.cli.output import Record, duration_text, note, tensor_record
 from relax.cli.random_inputs import parse_dims, random_inputs, resolve_dims, symbols_of
 from relax.cli.tensor_files import Array
 from relax.errors import InputError
+from relax.runtime.saving import is_saved
 
 # The name is None for a bare .npy file, which stands for a model's only input.
 _Given = list[tuple[str | None, Array]]
@@ -25,6 +26,10 @@ class Session:
     model: driver.Model
     inputs: dict[str, Array]
     compile_seconds: float
+
+    def readiness(self) -> str:
+        """How the model became ready, as in "Compiled in 2.00 s"."""
+        return f"{'Loaded' if is_saved(self.path) else 'Compiled'} in {duration_text(self.compile_seconds)}"
 
     def record(self) -> Record:
         """The start of a command's JSON result."""
@@ -44,6 +49,8 @@ def start(
     """Act on the options of `relax.cli.options`. Faults in them show before compiling where they can."""
     if files and dims:
         raise InputError("--dim sizes random inputs, so it cannot be combined with --input")
+    if target and is_saved(path):
+        raise InputError(f"{path} is compiled already, so --target does not apply")
     given = [pair for option in files or () for pair in _read(option)]
     sizes = parse_dims(dims or ())
     if threads is not None:
@@ -51,7 +58,7 @@ def start(
 
     with progress.compiling(path.name):
         started = time.perf_counter()
-        model = driver.compile(path, target=target)
+        model = driver.load(path) if is_saved(path) else driver.compile(path, target=target)
         seconds = time.perf_counter() - started
     inputs = _by_name(given, model.inputs) if files else _random(model.inputs, sizes, seed)
     return Session(path, model, inputs, seconds)

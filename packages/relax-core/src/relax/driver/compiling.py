@@ -12,6 +12,7 @@ from relax.errors import InputError, ModelError, PluginError
 from relax.runtime import Executable, Target
 from relax.runtime.assembler import assemble
 from relax.runtime.forking import delaying_forks
+from relax.runtime.saving import is_saved
 
 _EXTRAS = {"onnx": (".onnx", ".ort", "ModelProto"), "torch": (".pt2", ".pt", "ExportedProgram")}
 
@@ -40,6 +41,8 @@ def import_model(source: Any, **options: Any) -> ir.IRModule:
     """A path, a ModelProto or an ExportedProgram as a module, by the frontend that accepts it."""
     if isinstance(source, ir.IRModule | ir.Function):
         return source if isinstance(source, ir.IRModule) else ir.IRModule.from_expr(source)
+    if isinstance(source, str | os.PathLike) and os.path.isfile(source) and is_saved(source):
+        raise ModelError(f"{os.fspath(source)} is compiled already; relax.load and `relax run` open it")
     frontends = plugins.frontends()
     for frontend in frontends.values():
         if frontend.accepts(source):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from relax import ir
@@ -117,6 +119,17 @@ class Model:
         if type(value) is tuple:
             return list(map(self._host, value))
         return self.vm.runner.to_host(value) if self.vm.runner.is_tensor(value) else value
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.rlx` file, which `relax.load` opens without compiling."""
+        self.exe.save(path)
+
+    def export_library(self, folder: str | os.PathLike[str], name: str = "model") -> list[Path]:
+        """Write the model as a library for C; see `Executable.export_library`."""
+        return self.exe.export_library(folder, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.exe, self.vm.device)
 
     def __repr__(self) -> str:
         outputs = ", ".join(spec.name for spec in self.outputs)

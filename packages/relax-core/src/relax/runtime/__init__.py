@@ -4,6 +4,7 @@ from relax.runtime.builtins import get_global_func, register_func
 from relax.runtime.executable import Executable
 from relax.runtime.memory import WeightStore
 from relax.runtime.numpy_target import HostRunner
+from relax.runtime.saving import load_module
 from relax.runtime.target import Backend, Code, Device, Launch, Runner, Target, cpu
 from relax.runtime.values import ShapeTuple, Tensor, empty, from_dlpack, tensor
 from relax.runtime.vm import VirtualMachine, VMInstrumentReturnKind
@@ -26,6 +27,7 @@ __all__ = [
     "empty",
     "from_dlpack",
     "get_global_func",
+    "load_module",
     "register_func",
     "tensor",
 ]

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from relax.errors import UnsupportedError
+from relax.errors import InputError, UnsupportedError
 from relax.runtime import program as vm
-from relax.runtime.target import Code
+from relax.runtime.forking import delaying_forks
+from relax.runtime.target import Code, Target
 from relax.te.evaluate import Array
 
 
@@ -54,6 +58,27 @@ class Executable:
                 head, *rest = _instruction_lines(instruction)
                 lines += [f"{pc:4}  {head}", *(f"        {line}" for line in rest)]
         return "\n".join(lines)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.rlx` file, which `relax.load` and `relax.runtime.load_module` open without compiling."""
+        from relax.runtime.saving import save
+
+        save(self, path)
+
+    def export_library(self, folder: str | os.PathLike[str], name: str = "model") -> list[Path]:
+        """Write an object file, weights and a C header whose names start with `name`. Returns the files."""
+        if Path(folder).suffix in (".so", ".dylib", ".tar", ".rlx"):
+            raise InputError(
+                f"export_library takes a folder for C to use, not {folder}; "
+                "for a file that Python loads, use save('model.rlx')"
+            )
+        with delaying_forks():
+            return Target(self.target).backend.export(self, Path(folder), name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from relax.runtime.saving import reduce
+
+        return reduce(self)
 
     def __repr__(self) -> str:
         return f"Executable({self.target!r}, functions={self.get_global_symbols()})"

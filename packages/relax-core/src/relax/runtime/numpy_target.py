@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from relax import dtypes, te
+from relax import dtypes, ir, te
 from relax.errors import ExecutionError, OutOfMemoryError
 from relax.runtime.executable import Executable
 from relax.runtime.memory import WeightStore, empty
@@ -34,6 +34,17 @@ class NumpyBackend(Backend):
 
     def finish(self) -> Code:
         return NumpyCode(kernels=list(self._numbers))
+
+    @classmethod
+    def save_code(cls, code: Code) -> Code:
+        assert isinstance(code, NumpyCode)
+        return Code(
+            blobs={f"kernel{i}.json": ir.save_json(func).encode() for i, func in enumerate(code.kernels)}
+        )
+
+    @classmethod
+    def load_code(cls, saved: Code) -> Code:
+        return NumpyCode(kernels=[ir.load_json(blob.decode()) for blob in saved.blobs.values()])
 
     @classmethod
     def load(cls, exe: Executable, device: Device) -> Runner:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from relax import plugins, te
-from relax.errors import CompileError, DeviceError
+from relax.errors import CompileError, DeviceError, UnsupportedError
 from relax.runtime.memory import WeightStore
 from relax.runtime.program import Segment, Step
 from relax.runtime.sizes import Sizes
@@ -86,11 +87,13 @@ class Code:
     """A backend's output: `meta` is plain JSON data, and `blobs` are files such as object code.
 
     `listings`, which is not saved, has functions that print each kernel as "loops", "source" or "assembly".
+    Nor are `sources`, from which the backend made the blobs.
     """
 
     meta: dict[str, Any] = field(default_factory=dict)
     blobs: dict[str, bytes] = field(default_factory=dict)
     listings: list[dict[str, Callable[[], str]]] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)
 
 
 Observer = Callable[[Step, Callable[[], None], Callable[[], list[Any]]], None]
@@ -151,6 +154,23 @@ class Backend:
     @classmethod
     def load(cls, exe: Executable, device: Device) -> Runner:
         raise NotImplementedError
+
+    @classmethod
+    def save_code(cls, code: Code) -> Code:
+        """`code` as nothing but `meta` and `blobs`. A backend that subclasses `Code` overrides this."""
+        if type(code) is not Code:
+            raise UnsupportedError(f"{cls.__name__} does not say how to save its {type(code).__name__}")
+        return code
+
+    @classmethod
+    def load_code(cls, saved: Code) -> Code:
+        """The inverse of `save_code`."""
+        return saved
+
+    @classmethod
+    def export(cls, exe: Executable, folder: Path, name: str) -> list[Path]:
+        """Write `exe` as a library that needs no Python, and return the files."""
+        raise UnsupportedError(f"code for '{exe.target}' cannot be exported to C; compile for 'llvm'")
 
     @classmethod
     def check_device(cls, exe: Executable, device: Device) -> None:

@@ -27,7 +27,7 @@ _REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {"<": operator.lt, "==": operator.eq, "!=": operator.ne}
 
 
-def bounds_message(message: str, index: int, extent: int) -> str:
+def bounds_message(message: str, index: int | str, extent: int | str) -> str:
     return f"{message}: an index is out of range for a dimension of size {extent} (it came to {index})"
 
 

@@ -1,5 +1,13 @@
 """The subcommands, one to a file. A function's name, parameters and docstring make its command."""
 
-from relax.cli.commands import bench, inspect, passes, plugins, run
+from relax.cli.commands import bench, compile, export, inspect, passes, plugins, run
 
-COMMANDS = (run.run, bench.bench, inspect.inspect, passes.passes, plugins.plugins)
+COMMANDS = (
+    run.run,
+    bench.bench,
+    compile.compile,
+    export.export,
+    inspect.inspect,
+    passes.passes,
+    plugins.plugins,
+)

@@ -49,10 +49,7 @@ def bench(
     output.print_tensors("input", record["inputs"])
     print()
     output.print_table(list(latency), [[output.duration_text(value) for value in latency.values()]])
-    print(
-        f"\nCompiled in {output.duration_text(ready.compile_seconds)}. "
-        f"Timed {len(times)} calls, {1 / latency['mean']:,.1f} a second."
-    )
+    print(f"\n{ready.readiness()}. Timed {len(times)} calls, {1 / latency['mean']:,.1f} a second.")
 
 
 def _measure(call: Callable[[], object], runs: int, seconds: float, update: progress.Update) -> list[float]:

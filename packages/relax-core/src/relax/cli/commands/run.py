@@ -45,8 +45,8 @@ def run(
     output.print_tensors("input", record["inputs"])
     print()
     output.print_table(("output", "type", *_STATISTICS, ""), map(_row, summaries))
-    compiled, ran = output.duration_text(ready.compile_seconds), output.duration_text(seconds)
-    print(f"\nCompiled in {compiled}, ran in {ran}." + (f" Saved to {destination}." if destination else ""))
+    ran = output.duration_text(seconds)
+    print(f"\n{ready.readiness()}, ran in {ran}." + (f" Saved to {destination}." if destination else ""))
 
 
 def _tensors(named: Iterable[tuple[str, object]]) -> Iterator[tuple[str, tensor_files.Array]]:

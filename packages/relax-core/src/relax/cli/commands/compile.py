@@ -1,0 +1,41 @@
+"""`relax compile`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from relax import driver
+from relax.cli import options, output, progress
+from relax.errors import InputError
+
+
+def compile(
+    model: options.ModelPath,
+    destination: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT.rlx", help="Default: the model's name, in this folder."),
+    ] = None,
+    target: options.Target = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compile a model to a .rlx file, which loads without compiling."""
+    destination = destination or Path(f"{model.stem}.rlx")
+    if destination.suffix != ".rlx":
+        raise InputError(f"the output file {destination} must end in .rlx")
+    if not destination.parent.is_dir():
+        raise InputError(f"cannot write {destination}: there is no folder {destination.parent}")
+    with progress.compiling(model.name):
+        started = time.perf_counter()
+        compiled = driver.compile(model, target=target)
+        seconds = time.perf_counter() - started
+        compiled.save(destination)
+    size, chosen = destination.stat().st_size, compiled.exe.target
+    if as_json:
+        record = {"model": str(model), "output": str(destination), "target": chosen}
+        output.print_json(record | {"bytes": size, "compile_seconds": seconds})
+    else:
+        print(f"Compiled for {chosen} in {output.duration_text(seconds)}.", end=" ")
+        print(f"Saved {decimal(size)} to {destination}.")

@@ -1,0 +1,23 @@
+"""From a `.rlx` file to something that runs."""
+
+from __future__ import annotations
+
+import os
+
+from relax.driver.model import Model
+from relax.errors import DeviceError
+from relax.runtime import Device, load_module
+
+
+def load(path: str | os.PathLike[str], device: Device | None = None, *, verify: bool = False) -> Model:
+    """Open what `Model.save` wrote. The file holds native code, so it must be one that you trust.
+
+    The weights are mapped. `verify` reads them once, and compares them with their checksum.
+    """
+    model = Model(load_module(path, verify=verify), device)
+    if model.vm.device.kind == "cpu":  # a GPU is left alone until the first call, which may follow a fork
+        try:
+            _ = model.vm.runner
+        except DeviceError as error:
+            raise DeviceError(f"{os.fspath(path)} cannot run here: {error}") from None
+    return model
