@@ -140,5 +140,9 @@ def reduce(exe: Executable) -> tuple[Any, ...]:
 
 def _unpickle(members: dict[str, bytes], constants: list[Array]) -> Executable:
     with _reading("the pickled model"):
-        aligned = list(map(WeightStore().own, constants))
+        store = WeightStore()
+        aligned = [store.allocate(array.shape, array.dtype.name) for array in constants]
+        for copy, array in zip(aligned, constants):
+            copy[...] = array
+            copy.flags.writeable = False
         return _executable(_description(members[_MANIFEST]), members.__getitem__, aligned)
