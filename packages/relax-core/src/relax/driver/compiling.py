@@ -13,11 +13,13 @@ from relax.runtime import Executable, Target
 from relax.runtime.assembler import assemble
 from relax.runtime.forking import delaying_forks
 from relax.runtime.saving import is_saved
+from relax.transform.collector import rare_full_collections
 
 _EXTRAS = {"onnx": (".onnx", ".ort", "ModelProto"), "torch": (".pt2", ".pt", "ExportedProgram")}
 
 
 @delaying_forks()
+@rare_full_collections()
 def build(
     mod: ir.IRModule | ir.Function,
     target: str | Target | None = None,
@@ -37,6 +39,7 @@ def build(
 
 
 @delaying_forks()
+@rare_full_collections()
 def import_model(source: Any, **options: Any) -> ir.IRModule:
     """A path, a ModelProto or an ExportedProgram as a module, by the frontend that accepts it."""
     if isinstance(source, ir.IRModule | ir.Function):
