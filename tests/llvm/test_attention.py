@@ -45,3 +45,19 @@ def test_rows_that_are_hidden_or_not_finite(nan_to_zero):
     bias[0], bias[1, 20], bias[2, 3], bias[3, 1:] = -np.inf, np.nan, np.inf, -3e38
     model = compiled(params, op.nn.attention(*params, nan_to_zero=nan_to_zero))
     assert_close(model(*given, bias), attention(*given, bias, nan_to_zero))
+
+
+def test_keys_that_a_mask_hides_are_skipped_only_where_that_changes_nothing():
+    params = [*operands(2, 2, 8, 8), relax.var("bias", ("q", "k"))]
+    model = compiled(params, op.nn.attention(*params))
+    lowest, causal = np.finfo(np.float32).min, np.tri(50, 90, dtype=bool)
+    padded, blind, late = np.broadcast_to(np.arange(90) < 33, causal.shape), causal.copy(), causal.copy()
+    blind[5], late[3, 0], late[3, 88], late[30, :20] = False, False, True, False
+    for visible in (causal, padded, blind, late):
+        for hidden in (lowest, -np.inf):
+            bias = np.where(visible, 0, hidden).astype(np.float32)
+            for spoiled, value in ((0, 1.0), (0, np.inf), (1, np.nan), (2, np.inf)):
+                given = values(params, 1, 50, 90)[:3]
+                given[spoiled][0, -1, 1, 2] = value
+                with np.errstate(all="ignore"):
+                    assert_close(model(*given, bias), attention(*given, bias))

@@ -89,3 +89,28 @@ def test_weights_that_change_after_compiling_do_not_change_the_model():
     model = compiled([x], x @ relax.Constant(w) + relax.Constant(w[0]))
     w[:] = 0
     assert_close(model(normal(2, 8)), expected)
+
+
+@pytest.mark.parametrize(("bits", "block", "depth"), [(4, 32, 96), (8, 256, 4608), (2, 16, 48), (4, 32, 70)])
+def test_quantised_weights_stay_packed(bits, block, depth):
+    rng, columns, blocks = np.random.default_rng(0), 67, -(-depth // block)
+    fields = rng.integers(0, 1 << bits, (columns, blocks, block))
+    scales, zeros = normal(columns, blocks), rng.integers(0, 1 << bits, (columns, blocks)).astype(np.float32)
+    packed = (
+        (fields.reshape(columns, blocks, -1, 8 // bits) << np.arange(0, 8, bits)).sum(-1).astype(np.uint8)
+    )
+    weights = ((fields - zeros[..., None]) * scales[..., None]).reshape(columns, -1)[:, :depth]
+    x = relax.var("x", ("m", depth))
+    model = compiled([x], op.nn.matmul_nbits(x, packed, scales, zeros, bits, block))
+    if depth % block == 0:
+        assert sum(array.nbytes for array in model.exe.constants) < weights.size * 2
+    for rows in (1, 4, 13, 100):
+        assert_close(model(normal(rows, depth)), normal(rows, depth) @ weights.T)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(0, 4, 5), (3, 0, 5), (3, 4, 0)])
+def test_sizes_that_are_fixed_at_zero(rows, depth, columns):
+    x, w = relax.var("x", (rows, depth)), relax.var("w", (depth, columns))
+    a, b = normal(rows, depth), normal(depth, columns)
+    for result in compiled([x, w], [x @ w + 1, x @ b + 1])(a, b):
+        np.testing.assert_array_equal(result, a @ b + 1)

@@ -55,7 +55,11 @@ class Nest:
     def of(stage: te.Computed) -> Nest:
         """The loops of `stage`. An axis that the formula divides is split, so that its indices are linear."""
         indices = own_indices(stage)
-        nest = Nest(tuple(real_axes(stage)), tir.Load.make(stage, indices), stage.at(indices))
+        nest = Nest(
+            tuple(real_axes(stage)),
+            tir.Load.make(stage, indices),
+            tir.Rewriter(after=_unless_empty)(stage.at(indices)),
+        )
         while found := nest._divided_axis():
             axis, quotient, divisor = found
             high, low = sym.Var(axis.name, extent=quotient), sym.Var(axis.name, extent=divisor)
@@ -122,6 +126,12 @@ class Nest:
                     break
             else:
                 return nest
+
+
+def _unless_empty(expr: tir.Expr) -> tir.Expr:
+    if isinstance(expr, tir.Reduce) and any(sym.same(size, 0) for size in expr.dims):
+        return tir.identity("sum" if len(expr.args) > 1 else expr.op, expr.dtype)
+    return expr
 
 
 def flatten(expr: tir.Expr, flat: Mapping[tir.Buffer, tir.Buffer]) -> tir.Expr:

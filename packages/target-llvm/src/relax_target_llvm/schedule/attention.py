@@ -13,6 +13,7 @@ from relax import sym, tir
 from relax.lowering.nest import Attention, size_of, spread
 from relax.sym import Dim
 from relax_target_llvm.elementary.fast import exp_below_zero
+from relax_target_llvm.schedule.masks import HIDDEN, TAME, mask_of
 from relax_target_llvm.schedule.microkernel import Tile
 from relax_target_llvm.schedule.plan import Plan, Private
 from relax_target_llvm.schedule.product import columns_in
@@ -24,15 +25,8 @@ _STRIP = 24
 """The rows that share one trip of the keys and values through the first-level cache."""
 
 
-def _causal_limit(logit: tir.Expr, key: sym.Var) -> Dim | None:
-    """The first key from which on `logit` is minus infinity, if it says so by position."""
-    while isinstance(logit, tir.Prim) and logit.op == "select":
-        cond, logit, hidden = logit.args
-        if not isinstance(hidden, tir.Const) or hidden.value != float("-inf"):
-            break
-        if isinstance(cond, tir.Compare) and cond.op == "<" and sym.same(sym.stride_of(cond.dims[0], key), 1):
-            return key - cond.dims[0]
-    return None
+_FEWEST_ROWS = 8
+"""With fewer rows, making sure that keys can be skipped costs about as much as it saves."""
 
 
 class _Schedule:
@@ -57,6 +51,8 @@ class _Schedule:
         self.depth, self.length, self.features = (tir.extent_of(axis) for axis in (self.d, self.j, self.e))
         self.first, self.second = (Tile.choose(plan, size, dtype) for size in (self.length, self.features))
         self.thread = plan.thread
+        mask = mask_of(self.logit, self.score)
+        self.mask = mask if mask is not None and self.j in mask.vars else None
         key_panels, value_panels = (
             sym.ceildiv(self.length, self.first.columns),
             sym.ceildiv(self.features, self.second.columns),
@@ -65,7 +61,7 @@ class _Schedule:
         shapes = {
             "keys": (key_panels, self.depth, self.first.columns),
             "values": (value_panels, self.length, self.second.columns),
-            "queries": (_STRIP, sym.ceildiv(self.depth, width) * width),
+            "queries": (_STRIP, self.depth),
             "scores": (
                 _STRIP,
                 key_panels * self.first.columns + width,
@@ -89,6 +85,7 @@ class _Schedule:
             Vectors.open(b, self.first.width) as vectors,
         ):
             self.vectors, self.fixed = vectors, {self.head: head}
+            self.tameness = b.declare(-1, "tameness")  # of the keys and values; negative until it is needed
             self._pack(self.keys, self.first, self.key, self.d, self.j)
             self._pack(self.packed_values, self.second, self.values, self.j, self.e)
             strips = define(b, sym.ceildiv(height, _STRIP), "strips")
@@ -136,15 +133,49 @@ class _Schedule:
             self.b.store(offsets, row, row * buffer.shape[-1])
         return offsets
 
+    def _is_tame(self, buffer: Private, count: Dim) -> tir.Expr:
+        """Whether the first `count` elements of `buffer` are all finite and moderate."""
+        b = self.b
+        wild = b.declare(False, "wild", varying=True)
+        self.vectors.sweep(
+            count, lambda at: b.assign(wild, wild | ~(abs(buffer.buffer[self.thread, at]) < TAME))
+        )
+        return ~b.declare(tir.across_lanes("max", wild), varying=False)
+
     def _visible(self, top: Dim, rows: Dim) -> Dim:
-        """How many keys any row of the strip can see."""
-        limit = _causal_limit(self.logit, self.j)
-        if limit is None:
+        """How many keys count for the strip: those after them are hidden from every row of it.
+
+        Skipping them changes no result, as a NaN or an infinity that a mask would not hide prevents it.
+        """
+        if self.mask is None:
             return self.length
-        most = self.b.declare(1, "most")
-        with self.b.loop(rows) as row:
-            self.b.assign(most, tir.max(most, sym.substitute(limit, {**self.fixed, self.i: top + row})))
-        return define(self.b, sym.minimum(tir.as_index(most), self.length), "visible")
+        b, width, lane = self.b, self.first.width, self.vectors.lane
+        visible = b.declare(self.length, "visible")
+        with b.when(tir.extent_of(self.i) >= _FEWEST_ROWS):
+            b.assign(visible, 0)
+            with b.loop(rows) as back:  # from the last row, which in a causal mask sees most
+                mask = self._at(self.mask, {self.i: top + rows - 1 - back})
+                stop, searching = b.declare(self.length, "stop"), b.declare(True, "searching")
+                with b.repeat_while(searching & (stop > 0)):
+                    start = define(b, (sym.maximum(tir.as_index(stop), 1) - 1) // width * width, "start")
+                    seen = b.declare(False, "seen", varying=True)
+                    with b.when(start + lane < self.length):
+                        b.assign(seen, ~(tir.substitute(mask, {self.j: start + lane}) <= HIDDEN))
+                    b.assign(searching, ~b.declare(tir.across_lanes("max", seen), varying=False))
+                    b.assign(stop, tir.select(searching, start, stop))
+                    # From here on only a row that sees nothing at all could make a difference.
+                    with b.when(searching & (stop > 0) & (stop <= visible)):
+                        b.assign(stop, tir.select(tir.substitute(mask, {self.j: 0}) > HIDDEN, 1, stop))
+                b.assign(visible, tir.max(visible, tir.select(stop > 0, stop, self.length)))
+            with b.when(visible < self.length):
+                with b.when(self.tameness < 0):
+                    operands = [
+                        self._is_tame(x, sym.product(x.shape)) for x in (self.keys, self.packed_values)
+                    ]
+                    b.assign(self.tameness, operands[0] & operands[1])
+                tame = self._is_tame(self.queries, rows * self.depth) & (self.tameness > 0)
+                b.assign(visible, tir.select(tame, visible, self.length))
+        return define(b, tir.as_index(visible), "visible")
 
     def _strip(self, top: Dim, rows: Dim) -> None:
         b, vectors, first, second = self.b, self.vectors, self.first, self.second

@@ -69,16 +69,16 @@ def schedule_integer(plan: Plan, contraction: Contraction, stored: str) -> None:
     assert quantized is not None and instruction is not None
     groups, columns, length = (int(size_of(axes)) for axes in (contraction.batch, contraction.columns, depth))
     tile = Tile.choose(plan, columns, "int32", dot=stored)
-    known = plan.known(contraction.b, weight_axes(contraction))
+    known = plan.known([contraction.b], weight_axes(contraction))
     steps = -(-length // tile.packing)
 
-    def pack(weights: Array, packed: Array) -> None:
+    def pack(packed: Array, weights: Array) -> None:
         # Zeros fill up the last step, so whatever lies beyond the end of a row of `a` counts for nothing.
         words = np.zeros((groups, columns, steps * tile.packing), stored)
         words[..., :length] = weights.reshape(groups, columns, length)
         pack_panels(words.view(np.int32), packed)
 
-    def add_up(weights: Array, sums: Array) -> None:
+    def add_up(sums: Array, weights: Array) -> None:
         weights.reshape(groups * columns, length).sum(axis=1, dtype=np.int32, out=sums)
 
     shape = (groups, sym.ceildiv(columns, tile.columns), steps, tile.columns)

@@ -28,6 +28,8 @@ class Tile:
     unroll: int
     dot: str | None = None
     """"int8" or "int16" if each int32 of the operands holds several such numbers."""
+    bits: int = 0
+    """The size of a weight, if panels are laid out as `quantized` describes. A run is then a block."""
 
     @staticmethod
     def choose(
@@ -36,12 +38,9 @@ class Tile:
         """The tile that does most with each load, and wastes least of a result with this many columns."""
         machine = plan.machine
         width = machine.lanes(dtypes.itemsize(dtype))
-        instruction = dot and dot_instruction(machine, dot)
-        spare = (
-            2
-            if (not instruction.accumulates if instruction else dtype == "int32" or not machine.has_fma)
-            else 1
-        )
+        instruction = dot_instruction(machine, dot) if dot else None
+        fused = instruction.accumulates if instruction else dtype != "int32" and machine.has_fma
+        spare = 1 if fused else 2
 
         def shaped(vectors: int) -> Tile:
             # Besides the accumulators there is a row of the packed operand, a broadcast element,
@@ -50,15 +49,12 @@ class Tile:
             return Tile(rows, vectors, width, dtype, stored or dtype, 2 if rows * vectors > 16 else 4, dot)
 
         def merit(tile: Tile) -> tuple[float, int]:
-            used = (
-                columns / (sym.ceildiv(columns, tile.columns) * tile.columns)
-                if isinstance(columns, int) and columns
-                else 1
-            )
-            products = tile.rows * tile.vectors
-            return round(
-                used * min(products / (tile.rows + tile.vectors), 1.5) * min(products / 12, 1), 2
-            ), tile.vectors
+            used, products = 1.0, tile.rows * tile.vectors
+            if isinstance(columns, int) and columns:
+                used = columns / (columns + -columns % tile.columns)
+            # From 1.5 products for each load, and 12 sums in flight, the multipliers are never idle.
+            busy = min(products / (tile.rows + tile.vectors) / 1.5, 1) * min(products / 12, 1)
+            return round(used * busy, 2), tile.vectors
 
         if plan.knobs.vectors:
             return shaped(plan.knobs.vectors)
@@ -77,6 +73,10 @@ class Tile:
     def row_bytes(self) -> int:
         """The size of one row of a packed panel."""
         return self.columns * dtypes.itemsize(self.stored)
+
+    def panel_rows(self, depth: Dim, runs: Dim) -> Dim:
+        """How many rows of a panel that many runs take."""
+        return runs * (2 + depth * self.bits // 32 if self.bits else depth)
 
     def multiply(
         self,
@@ -98,7 +98,7 @@ class Tile:
         """`c[r, :] = sum over k of a[offsets[r] + k] * b[k, :]`, plus the old `c` if `add` is not 0.
 
         The sum is over `runs` stretches of `depth`, which lie `run_stride` apart in `a` and back to back in
-        `b`. Meanwhile memory from `ahead` on is prefetched, `pace` elements for each k.
+        `b`. Meanwhile `ahead` is prefetched, `pace` elements for each row of `b`.
         """
         scalars = (rows, depth, c_stride, runs, run_stride, add, pace)
         builder.emit(Invoke(_routine(self), (a, offsets, b, c, b if ahead is None else ahead), scalars))
@@ -120,7 +120,7 @@ def _routine(tile: Tile) -> Routine:
         for rows in range(tile.rows, 0, -1):
             with builder.when(sym.equal(symbols[0], rows)):
                 _body(builder, tile, rows, lane, buffers, symbols)
-    name = f"relax_tile_{tile.dtype}_{tile.dot or tile.stored}_{tile.rows}x{tile.vectors}x{tile.width}"
+    name = f"relax_tile_{tile.dtype}_{tile.bits or tile.dot or tile.stored}_{tile.rows}x{tile.vectors}x{tile.width}"
     return Routine(name, tir.Kernel(buffers, symbols, builder.finish()))
 
 
@@ -144,30 +144,48 @@ def _body(
     with builder.when(add != 0):
         for place, total in sums.items():
             builder.assign(total, c[place])
-    # Few rows get through a panel so fast that they alone must fetch the next; many share that out.
-    unroll = tile.unroll if rows >= tile.rows - 1 else 2
-    lines = sym.ceildiv(tile.row_bytes * unroll, _LINE * (2 if rows >= tile.rows - 1 else 1))
 
-    def step(run: Dim, k: Dim) -> None:
-        factors = [
-            builder.declare(b[(run * depth + k) * tile.columns + column].astype(tile.dtype))
-            for column in columns
-        ]
-        totals = iter(sums.values())
+    def prefetch(row: Dim, count: int) -> None:
+        # Few rows get through a panel so fast that they alone must fetch the next; many share that out.
+        for reach in range(0, tile.row_bytes * count // (2 if rows >= tile.rows - 1 else 1), _LINE):
+            builder.emit(Prefetch(ahead[row * pace + reach // dtypes.itemsize(tile.stored)]))
+
+    def read(row: Dim) -> list[tir.Expr]:
+        return [b[row * tile.columns + column] for column in columns]
+
+    def step(k: Dim, weights: list[tir.Expr]) -> None:
+        factors, totals = (
+            [builder.declare(weight.astype(tile.dtype)) for weight in weights],
+            iter(sums.values()),
+        )
         for start in starts:
             element = builder.declare(a[start + run * run_stride + k], varying=True)
             for factor, total in zip(factors, totals):
-                dot = tile.dot and tir.Prim.make(f"dot_{tile.dot}", "int32", element, factor, total)
-                builder.assign(total, dot if isinstance(dot, tir.Expr) else tir.fma(element, factor, total))
+                if tile.dot:
+                    builder.assign(total, tir.Prim.make(f"dot_{tile.dot}", "int32", element, factor, total))
+                else:
+                    builder.assign(total, tir.fma(element, factor, total))
 
+    unroll = 32 // tile.bits if tile.bits else tile.unroll if rows >= tile.rows - 1 else 2
     with builder.loop(runs) as run:
-        with builder.loop(depth // unroll) as block:
-            for line in range(int(lines)):
-                reach = line * _LINE // dtypes.itemsize(tile.stored)
-                builder.emit(Prefetch(ahead[(run * depth + block * unroll) * pace + reach]))
-            for k in range(unroll):
-                step(run, block * unroll + k)
-        with builder.loop(depth % unroll) as rest:
-            step(run, depth // unroll * unroll + rest)
+        first = tile.panel_rows(depth, run)
+        if tile.bits:
+            prefetch(first, 2)
+            scales, shifts = ([tir.reinterpret(x, "float32") for x in read(first + row)] for row in (0, 1))
+            with builder.loop(depth // unroll) as word:
+                prefetch(first + 2 + word, 1)
+                for k in range(unroll):
+                    fields = [
+                        (x >> k * tile.bits & (1 << tile.bits) - 1).astype("float32")
+                        for x in read(first + 2 + word)
+                    ]
+                    step(word * unroll + k, list(map(tir.fma, fields, scales, shifts)))
+        else:
+            with builder.loop(depth // unroll) as block:
+                prefetch(first + block * unroll, unroll)
+                for k in range(unroll):
+                    step(block * unroll + k, read(first + block * unroll + k))
+            with builder.loop(depth % unroll) as rest:
+                step(depth // unroll * unroll + rest, read(first + depth // unroll * unroll + rest))
     for place, total in sums.items():
         builder.store(c, place, total)

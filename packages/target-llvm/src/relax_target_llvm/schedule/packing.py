@@ -65,10 +65,10 @@ def packed_operand(plan: Plan, contraction: Contraction, tile: Tile) -> tir.Buff
     )
     shape = (batch, sym.ceildiv(columns, tile.columns), depth, tile.columns)
     if is_constant(plan, contraction):
-        known = plan.known(contraction.b, weight_axes(contraction))
+        known = plan.known([contraction.b], weight_axes(contraction))
         grouped = (int(batch), int(columns), *map(int, contraction.node.dims))
         return plan.prepare(
-            known, "panels", shape, tile.stored, lambda w, out: pack_panels(w.reshape(grouped), out)
+            known, "panels", shape, tile.stored, lambda out, w: pack_panels(w.reshape(grouped), out)
         )
     packed = plan.scratch(shape, tile.stored, "panels")
     group, panel, k, lane = axes = tir.loop_vars(shape)

@@ -32,9 +32,9 @@ class Known:
     func: te.PrimFunc
     sources: tuple[int, ...]
 
-    def __call__(self, constants: Mapping[int, Array]) -> Array:
+    def __call__(self, constants: Mapping[int, Array]) -> list[Array]:
         arrays = {tensor: constants[position] for tensor, position in zip(self.func.inputs, self.sources)}
-        return te.evaluate(self.func.outputs, arrays)[0]
+        return te.evaluate(self.func.outputs, arrays)
 
 
 _GAP = 8192
@@ -53,7 +53,7 @@ class Private:
         return self.buffer[self.thread, sym.ravel(indices, self.shape)]
 
 
-def _copy(values: Array, out: Array) -> None:
+def _copy(out: Array, values: Array) -> None:
     out.reshape(values.shape)[...] = values
 
 
@@ -92,23 +92,24 @@ class Plan:
         checks = any(isinstance(node, tir.Checked) for node in tir.nodes(expr))
         return loops and fixed and not checks and bool(expr.reads) and expr.reads <= self.constant
 
-    def known(self, expr: tir.Expr, axes: Sequence[sym.Var]) -> Known:
-        """`expr` for all values of `axes`."""
-        sources = tuple(position for position, tensor in enumerate(self.func.inputs) if tensor in expr.reads)
-        inputs = [self.func.inputs[position] for position in sources]
-        return Known(te.PrimFunc.of(inputs, [te.Computed(tuple(axes), expr, "known")]), sources)
+    def known(self, exprs: Sequence[tir.Expr], axes: Sequence[sym.Var]) -> Known:
+        """`exprs` for all values of `axes`."""
+        read = {buffer for expr in exprs for buffer in expr.reads}
+        sources = tuple(position for position, tensor in enumerate(self.func.inputs) if tensor in read)
+        stages = [te.Computed(tuple(axes), expr, "known") for expr in exprs]
+        return Known(te.PrimFunc.of([self.func.inputs[position] for position in sources], stages), sources)
 
     def prepare(
-        self, known: Known, how: str, shape: Sequence[Dim], dtype: str, fill: Callable[[Array, Array], object]
+        self, known: Known, how: str, shape: Sequence[Dim], dtype: str, fill: Callable[..., object]
     ) -> tir.Buffer:
-        """A buffer of zeros that `fill(values, buffer)` writes at compile time. `how` names it."""
+        """A buffer of zeros that `fill(buffer, *values)` writes at compile time. `how` names it."""
         buffer, key = tir.Buffer(shape, dtype, "packed"), f"{known.func.fingerprint} {how} {shape} {dtype}"
         self.prepared[buffer] = Prepared(
             key,
             known.sources,
             tuple(map(int, shape)),
             dtype,
-            lambda constants, out: fill(known(constants), out),
+            lambda constants, out: fill(out, *known(constants)),
         )
         return buffer
 
@@ -129,7 +130,7 @@ class Plan:
                 not sym.same(sym.stride_of(load.offset, axes[-1]), 1)
                 and sym.product(shape) <= load.buffer.size
             ):
-                copy = self.prepare(self.known(load, axes), "copy", [sym.product(shape)], load.dtype, _copy)
+                copy = self.prepare(self.known([load], axes), "copy", [sym.product(shape)], load.dtype, _copy)
                 copies[load] = copy[sym.ravel(axes, shape)]
         return replace(nest, value=tir.substitute(nest.value, copies))
 

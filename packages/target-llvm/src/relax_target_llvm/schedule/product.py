@@ -66,9 +66,8 @@ class _Loops:
     def __init__(self, plan: Plan, tile: Tile, rows: Rows, packed: tir.Buffer, epilogue: Epilogue) -> None:
         self.b, self.tile, self.rows, self.packed, self.end = plan.builder, tile, rows, packed, epilogue
         self.block_rows = plan.knobs.block_rows
-        self.pieces = define(
-            self.b, sym.maximum(sym.ceildiv(rows.depth, chunk_depth(plan, tile)), 1), "pieces"
-        )
+        pieces = 1 if tile.bits else sym.ceildiv(rows.depth, chunk_depth(plan, tile))
+        self.pieces = define(self.b, sym.maximum(pieces, 1), "pieces")
         even = rows.depth if sym.same(self.pieces, 1) else sym.ceildiv(rows.depth, self.pieces * 4) * 4
         self.piece = define(self.b, even, "piece")
         self.levels = sym.product(extent for extent, _ in rows.outer)
@@ -119,9 +118,9 @@ class _Loops:
             whole = sym.same(self.piece * self.pieces, rows.depth)
             depth = self.piece if whole else sym.maximum(sym.minimum(rows.depth - start, self.piece), 0)
             depth = define(b, depth * sym.minimum(self.levels, 1), "depth")
-            k = define(b, chunk // self.pieces * rows.runs * rows.depth + start, "k")
+            k = define(b, chunk // self.pieces * tile.panel_rows(rows.depth, rows.runs) + start, "k")
             shift = start + sym.total(index * stride for index, (_, stride) in zip(outer, rows.outer))
-            length, last = depth * rows.runs, sym.equal(chunk, self.chunks - 1)
+            length, last = tile.panel_rows(depth, rows.runs), sym.equal(chunk, self.chunks - 1)
             with b.loop(tiles) as number:
                 top, height = share(b, count, tiles, number)
                 base = 0 if single else top

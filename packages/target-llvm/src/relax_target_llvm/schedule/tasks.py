@@ -29,6 +29,7 @@ def chunked(builder: tir.Builder, count: Dim, work: Dim, thread: sym.Var | None 
 
 def share(builder: tir.Builder, total: Dim, parts: Dim, part: Dim) -> tuple[Dim, Dim]:
     """Where one of `parts` nearly equal pieces of `total` starts, and its size."""
+    parts = 1 if sym.same(parts, 0) else parts
     size, extra = define(builder, total // parts, "size"), define(builder, total % parts, "extra")
     first = define(builder, part * size + sym.minimum(part, extra), "first")
     return first, define(builder, size + sym.minimum(sym.maximum(extra - part, 0), 1), "count")

@@ -137,11 +137,11 @@ class _Schedule:
         self.weights = self._weights()
 
     def _weights(self) -> tir.Buffer:
-        known = self.plan.known(self.contraction.b, weight_axes(self.contraction))
+        known = self.plan.known([self.contraction.b], weight_axes(self.contraction))
         shape = (self.panels, self.positions, self.channels, self.tile.columns)
         matrix = np.kron(*[_filter_matrix(self.size)] * 2).astype(np.float32)
 
-        def fill(weights: Array, packed: Array) -> None:
+        def fill(packed: Array, weights: Array) -> None:
             columns = shape[-1]
             for panel in range(shape[0]):
                 part = np.zeros((3, 3, *shape[2:]), np.float32)
