@@ -12,7 +12,7 @@ CPU_TARGETS = [name for name in ("numpy", "llvm") if name in plugins.target_name
 
 def compiled(function, target):
     """`function` as a Python function from arrays to a list of arrays."""
-    vm = relax.VirtualMachine(relax.build(function, target=target), relax.cpu())
+    vm = relax.VirtualMachine(relax.build(function, target=target))
     return lambda *arrays: [tensor.numpy() for tensor in as_list(vm["main"](*arrays))]
 
 

@@ -82,6 +82,7 @@ if TYPE_CHECKING:
         VirtualMachine,
         VMInstrumentReturnKind,
         cpu,
+        cuda,
         get_global_func,
         register_func,
     )
@@ -138,6 +139,7 @@ __all__ = [
     "compile",
     "const",
     "cpu",
+    "cuda",
     "errors",
     "expr_functor",
     "frontend",

@@ -5,7 +5,7 @@ from relax.runtime.executable import Executable
 from relax.runtime.memory import WeightStore
 from relax.runtime.numpy_target import HostRunner
 from relax.runtime.saving import load_module
-from relax.runtime.target import Backend, Code, Device, Launch, Runner, Target, cpu
+from relax.runtime.target import Backend, Code, Device, Launch, Runner, Target, cpu, cuda
 from relax.runtime.values import ShapeTuple, Tensor, empty, from_dlpack, tensor
 from relax.runtime.vm import VirtualMachine, VMInstrumentReturnKind
 
@@ -24,6 +24,7 @@ __all__ = [
     "VirtualMachine",
     "WeightStore",
     "cpu",
+    "cuda",
     "empty",
     "from_dlpack",
     "get_global_func",

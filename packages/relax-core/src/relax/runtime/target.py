@@ -35,6 +35,11 @@ def cpu(index: int = 0) -> Device:
     return Device("cpu", index)
 
 
+def cuda(index: int = 0) -> Device:
+    """An NVIDIA GPU. Whether it exists is found out by the first run on it."""
+    return Device("cuda", index)
+
+
 class Target:
     """What to compile for, as in `Target("llvm -mcpu=core-avx2")`. The default is the best for this CPU."""
 

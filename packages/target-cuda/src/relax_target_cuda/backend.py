@@ -1,0 +1,115 @@
+"""The cuda target: schedules each distinct kernel, prints it as CUDA C, and has NVRTC compile that."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+from relax import dtypes, sym, te
+from relax.errors import CompileError
+from relax.runtime import Backend, Code, Device, Executable, Launch, Runner, Target, WeightStore
+from relax.runtime.memory import array_identity
+from relax.sym import Dim
+from relax.te.evaluate import Array
+from relax_target_cuda import nvrtc
+from relax_target_cuda.emit.kernels import Source, emit_kernel
+from relax_target_cuda.machine import OPTIONS, describe
+from relax_target_cuda.runtime.program import NARROW_LIMIT
+from relax_target_cuda.runtime.runner import CUDARunner
+from relax_target_cuda.schedule.choice import schedule
+from relax_target_cuda.schedule.plan import Packed
+from relax_target_cuda.statements import Scheduled
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    number: int
+    name: str
+    scheduled: Scheduled
+    inputs: list[int | Packed]
+    source: Source
+
+    def expanded(self, dim: Dim) -> Dim:
+        return sym.substitute(dim, self.scheduled.sizes)
+
+    @functools.cached_property
+    def scalars(self) -> list[Dim]:
+        """What the kernel is passed, then the blocks of each phase, then the reach of its indices."""
+        blocks = [self.expanded(phase.blocks) for phase in self.scheduled.phases]
+        reach = sym.minimum(self.expanded(self.source.reach), NARROW_LIMIT)
+        return [*self.scheduled.sizes.values(), *blocks, reach]
+
+    @functools.cached_property
+    def workspace(self) -> list[Dim]:
+        return [self.expanded(b.size) * dtypes.itemsize(b.dtype) for b in self.scheduled.workspace]
+
+
+class CUDABackend(Backend):
+    options = OPTIONS
+    device_kind = "cuda"
+
+    def __init__(self, target: Target, weights: WeightStore) -> None:
+        super().__init__(target, weights)
+        self.machine = describe(target.options)
+        self._kernels: dict[tuple[te.PrimFunc, frozenset[int]], _Kernel] = {}
+        self._packed: dict[Hashable, tuple[Array, object]] = {}
+
+    def add_kernel(self, name: str, func: te.PrimFunc, constants: Mapping[int, Array]) -> Launch:
+        key = func, frozenset(constants)
+        if key not in self._kernels:
+            scheduled, inputs = schedule(*key, self.machine)
+            if any(phase.shared_bytes > self.machine.shared_bytes for phase in scheduled.phases):
+                raise CompileError(f"the kernel needs more shared memory than sm_{self.machine.arch} has")
+            self._kernels[key] = _Kernel(
+                len(self._kernels), name, scheduled, inputs, emit_kernel(scheduled, name)
+            )
+        kernel = self._kernels[key]
+        passed = [
+            source if isinstance(source, int) else self._pack(source, constants) for source in kernel.inputs
+        ]
+        return Launch(kernel.number, passed, kernel.scalars, kernel.workspace)
+
+    def _pack(self, packed: Packed, constants: Mapping[int, Array]) -> Array:
+        sources = [constants[position] for position in packed.sources.values()]
+        key = packed.key, *map(array_identity, sources)
+        if key not in self._packed:
+            fill = functools.partial(packed.fill, constants=constants)
+            array = self.weights.later(packed.shape, packed.formula.dtype, fill, sources)
+            self._packed[key] = array, sources  # an identity holds only while its array is alive
+        return self._packed[key][0]
+
+    def finish(self) -> Code:
+        kernels = list(self._kernels.values())
+        built = nvrtc.compile_kernels(nvrtc.prelude(), [k.source.text for k in kernels], self.machine.arch)
+        code = Code({"arch": self.machine.arch, "kernels": []}, {"prelude.cuh": nvrtc.prelude().encode()})
+        for kernel, compiled in zip(kernels, built):
+            source = kernel.source
+            phases = [
+                {
+                    "function": name,
+                    "threads": phase.threads,
+                    "shared": phase.shared_bytes,
+                    **compiled.usage(name),
+                }
+                for name, phase in zip(source.functions, kernel.scheduled.phases)
+            ]
+            code.meta["kernels"].append({"phases": phases, "checks": list(map(list, source.checks))})
+            for suffix, blob in (
+                ("cu", source.text.encode()),
+                ("cubin", compiled.cubin),
+                ("ptx", compiled.ptx),
+            ):
+                code.blobs[f"kernel{kernel.number}.{suffix}"] = blob
+            code.listings.append(
+                {
+                    "loops": functools.partial(kernel.scheduled.text, kernel.name),
+                    "source": functools.partial(str, source.text),
+                    "assembly": compiled.ptx[:-1].decode,
+                }
+            )
+        return code
+
+    @classmethod
+    def load(cls, exe: Executable, device: Device) -> Runner:
+        return CUDARunner(exe, device)

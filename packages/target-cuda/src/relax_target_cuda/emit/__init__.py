@@ -1,0 +1,1 @@
+"""Printing scheduled kernels as CUDA C."""

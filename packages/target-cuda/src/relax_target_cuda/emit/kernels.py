@@ -1,0 +1,136 @@
+"""Scheduled kernels as CUDA C: a function for each phase."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from relax import sym, tir
+from relax.errors import CompileError
+from relax.sym import Dim
+from relax_target_cuda import statements as gpu
+from relax_target_cuda.emit.expressions import ExpressionWriter, identifier
+from relax_target_cuda.emit.primitives import memory_type, register_type
+from relax_target_cuda.emit.reach import Reach
+
+_LONGEST_NAME = 60
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    functions: list[str]
+    """The name of each phase."""
+    checks: list[tuple[bool, str]]
+    """For each check from number 1 on, whether it is of an index, and its message."""
+    reach: Dim
+    """No index is greater than this, which is in terms of the kernel's `sizes`."""
+
+
+class _Writer(ExpressionWriter):
+    def function(self, name: str, kernel: gpu.Scheduled, phase: gpu.Phase) -> str:
+        """Every parameter has 8 bytes, so that the runner can pass them all from one array."""
+        params = [f"const {memory_type(b.dtype)}* __restrict__ {self.name(b)}" for b in kernel.inputs]
+        params += [
+            f"{memory_type(b.dtype)}* __restrict__ {self.name(b)}" for b in kernel.outputs + kernel.workspace
+        ]
+        params += [f"int64 {self.name(size)}_given" for size in kernel.sizes]
+        params += ["Report* report", "int64 step", "int64 first_block"]
+        used = set().union(*(expr.vars for stmt in tir.walk(phase.body) for expr in stmt.exprs()))
+        self.reach.limit(phase.block, phase.blocks)
+        self.reach.limit(phase.thread, phase.threads)
+        given = {size: f"{self.name(size)}_given" for size in kernel.sizes}
+        given |= {phase.block: "first_block + blockIdx.x", phase.thread: "threadIdx.x"}
+        self.lines.append(f"KERNEL({phase.threads}) {name}(\n    " + ",\n    ".join(params) + ") {")
+        self.lines += [f"  const index_t {self.index(var)} = {given[var]};" for var in given if var in used]
+        self.body(phase.body)
+        return "\n".join([*self.lines, "}"])
+
+    def body(self, body: tir.Body) -> None:
+        with self.nested() as lines:
+            for stmt in body:
+                self.begin(*stmt.exprs())
+                self.lines.append(self._statement(stmt))
+        self.lines += lines
+
+    def _statement(self, stmt: tir.Stmt) -> str:
+        """Write what leads up to the last line of `stmt`, and return that."""
+        match stmt:
+            case tir.Store(target, value):
+                return f"{self.place(target)} = {self.stored(value)};"
+            case tir.Declare(register, value):
+                return f"{register_type(register.dtype)} {self.name(register)} = {self.value(value)};"
+            case tir.Assign(register, value):
+                return f"{self.name(register)} = {self.value(value)};"
+            case tir.Allocate(buffer):
+                return f"alignas(16) {memory_type(buffer.dtype)} {self.name(buffer)}[{buffer.size or 1}];"
+            case tir.Check(cond, message):
+                return (
+                    f"if (!{self.value(cond)}) fail(report, step, {self.check_number(False, message)}, 0, 0);"
+                )
+            case tir.For() | tir.If() | tir.While():
+                self._open(stmt)
+                return "}"
+        return self._gpu_statement(stmt)
+
+    def _open(self, stmt: tir.For | tir.If | tir.While) -> None:
+        if isinstance(stmt, tir.For):
+            name, extent = self.name(stmt.var), self.index(tir.extent_of(stmt.var))
+            self.reach.limit(stmt.var, tir.extent_of(stmt.var))
+            self.lines += ["#pragma unroll"] * isinstance(stmt, gpu.Unrolled)
+            self.lines.append(f"for ({self.index_type(stmt.var)} {name} = 0; {name} < {extent}; ++{name}) {{")
+        elif isinstance(stmt, tir.If):
+            cond = self.value(stmt.cond)
+            self.lines.append(
+                f"if {cond} {{"
+                if isinstance(stmt.cond, tir.Compare) and cond[0] == "("
+                else f"if ({cond}) {{"
+            )
+        else:
+            self.lines.append("while (true) {")
+            with self.nested() as test:
+                test.append(f"if (!{self.value(stmt.cond)}) break;")
+            self.lines += test
+        first, *others = stmt.bodies()
+        self.body(first)
+        for other in filter(None, others):
+            self.lines.append("} else {")
+            self.body(other)
+
+    def _gpu_statement(self, stmt: tir.Stmt) -> str:
+        match stmt:
+            case gpu.Let(var, index):
+                dim = tir.as_index(index)
+                self.reach.limit(var, dim if var.extent is None else var.extent)
+                return f"const {self.index_type(var)} {self.name(var)} = {self.index(dim)};"
+            case gpu.Shared(buffer, start):
+                pointer = f"{memory_type(buffer.dtype)}*"
+                return f"{pointer} const {self.name(buffer)} = ({pointer})(shared_memory + {start});"
+            case gpu.Barrier():
+                return "__syncthreads();"
+            case gpu.Copy(target, source, count, background):
+                function = f"copy<{count}>"
+                if background:
+                    function = f"start_copy<{count} * sizeof({memory_type(target.dtype)})>"
+                return f"{function}(&{self.place(target)}, &{self.place(source)});"
+            case gpu.Commit():
+                return "commit_copies();"
+            case gpu.Wait(pending):
+                return f"wait_for_copies<{pending}>();"
+            case gpu.Exchange(register, value, distance):
+                other = f"exchange({self.value(value)}, {distance})"
+                return f"const {register_type(register.dtype)} {self.name(register)} = {other};"
+            case gpu.LoadMatrices(fragments, row, transposed):
+                return (
+                    f"load_matrices<{str(transposed).lower()}>(&{self.place(fragments)}, &{self.place(row)});"
+                )
+            case gpu.Mma(dtype):
+                return f"mma_{dtype}({', '.join(f'&{self.place(part)}' for part in stmt.exprs())});"
+        raise CompileError(f"the cuda target has no code for a {type(stmt).__name__} statement")
+
+
+def emit_kernel(kernel: gpu.Scheduled, name: str) -> Source:
+    reach, checks = Reach(kernel.sizes), list[tuple[bool, str]]()
+    stem = identifier(name)[:_LONGEST_NAME].rstrip("_")
+    names = [f"{stem}_{phase.name}{position}" for position, phase in enumerate(kernel.phases)]
+    texts = [_Writer(reach, checks).function(own, kernel, phase) for own, phase in zip(names, kernel.phases)]
+    return Source("\n\n".join(texts) + "\n", names, checks, sym.as_dim(reach.overall()))

@@ -1,0 +1,60 @@
+"""What the schedules know of a GPU."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from relax.errors import CompileError, DeviceError
+from relax_target_cuda import nvrtc
+from relax_target_cuda.runtime import cupy_driver
+
+OPTIONS = ("arch", "multiprocessors", "tf32")
+_MULTIPROCESSORS = {75: 40, 80: 108, 86: 82, 89: 128, 90: 132}
+"""Those of a common card of each architecture. The number steers the choice of tiles, and nothing else."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    arch: int
+    multiprocessors: int
+    tf32: bool
+
+    @property
+    def has_mma(self) -> bool:
+        return self.arch >= 80
+
+    @property
+    def shared_bytes(self) -> int:
+        """What a block may use here and on every later GPU, which the PTX must run on too."""
+        return (99 if self.arch >= 80 else 64) << 10
+
+
+def describe(options: Mapping[str, str]) -> Machine:
+    """The machine of a target's options. Without `-arch` it is the first device."""
+    supported = nvrtc.architectures()
+    if "arch" in options:
+        found = re.fullmatch(r"sm_(\d+)", options["arch"])
+        arch = int(found[1]) if found else 0
+        multiprocessors = _MULTIPROCESSORS.get(arch, 132)
+    else:
+        try:
+            driver = cupy_driver.connect(0)
+        except DeviceError as error:
+            raise DeviceError(f"{error}. To compile without a GPU, name one: 'cuda -arch=sm_90'") from None
+        arch, multiprocessors = min(driver.arch, max(supported)), driver.multiprocessors
+    if arch not in supported:
+        raise CompileError(
+            f"NVRTC cannot compile for {options.get('arch', f'sm_{arch}')!r}; "
+            f"-arch may be {', '.join(f'sm_{known}' for known in supported)}"
+        )
+    count, tf32 = options.get("multiprocessors", str(multiprocessors)), options.get("tf32", "0")
+    if not count.isdecimal() or int(count) < 1:
+        raise CompileError(f"-multiprocessors must be a positive number, not {count!r}")
+    if tf32 not in ("", "0", "1"):
+        raise CompileError(f"-tf32 must be 0 or 1, not {tf32!r}")
+    machine = Machine(arch, int(count), tf32 != "0")
+    if machine.tf32 and not machine.has_mma:
+        raise CompileError(f"-tf32 needs sm_80 or later, not sm_{arch}")
+    return machine

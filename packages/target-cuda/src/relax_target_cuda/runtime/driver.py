@@ -1,0 +1,85 @@
+"""All that the runner asks of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from relax.te.evaluate import Array
+
+
+class Memory(Protocol):
+    """Device memory, which lives as long as this object. It starts on a multiple of 16 bytes."""
+
+    @property
+    def ptr(self) -> int: ...
+
+    def __add__(self, offset: int) -> Memory:
+        """The part from `offset` on, which keeps the whole alive."""
+
+
+@dataclass(frozen=True)
+class Module:
+    """A kernel's `source`, the cubin or PTX made from it, and the shared bytes of each of its functions."""
+
+    source: str
+    image: bytes
+    functions: dict[str, int]
+
+
+class Call:
+    """A launch. Its `arguments` have 8 bytes each, and may be changed between uses."""
+
+    __slots__ = ("_addresses", "arguments", "blocks", "function", "parameters", "shared", "threads")
+
+    def __init__(
+        self, function: Any, blocks: int, threads: int, shared: int, arguments: Sequence[int]
+    ) -> None:
+        self.function, self.blocks, self.threads, self.shared = function, blocks, threads, shared
+        self.arguments = np.array(arguments, np.int64)
+        self._addresses = self.arguments.ctypes.data + 8 * np.arange(len(arguments), dtype=np.int64)
+        self.parameters: int = self._addresses.ctypes.data
+        """The address of the addresses of the arguments, as `cuLaunchKernel` takes it."""
+
+
+class Driver(Protocol):
+    """One device. All methods but `turn` are called only inside a `turn`."""
+
+    index: int
+    arch: int
+    multiprocessors: int
+
+    def turn(self, keep: list[Any] | None = None) -> AbstractContextManager[None]:
+        """Exclusive use of the device, on the caller's stream, after the work of all earlier turns.
+
+        What is in `keep` at the end stays alive until the work of this turn is done.
+        """
+
+    def load(self, modules: Sequence[Module]) -> list[dict[str, Any]]:
+        """The functions of each module, by name."""
+
+    def allocate(self, size: int) -> Memory: ...
+
+    def write(self, address: int, array: Array) -> None: ...
+
+    def read(self, array: Array, address: int) -> None:
+        """Fill `array`, once all earlier work is done."""
+
+    def copy(self, target: int, source: int, size: int) -> None: ...
+
+    def launch(self, calls: Sequence[Call]) -> None: ...
+
+    def capture(self, calls: Sequence[Call]) -> Callable[[], None]:
+        """A function that makes these launches, with the arguments they have now, as one graph."""
+
+    def borrow(self, value: Any) -> tuple[Memory, tuple[int, ...], np.dtype[Any]]:
+        """The memory, shape and type of another library's tensor. It is copied unless dense and aligned."""
+
+    def lend(
+        self, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[Any], options: dict[str, Any]
+    ) -> Any:
+        """A DLPack capsule, for the `options` of `__dlpack__`."""

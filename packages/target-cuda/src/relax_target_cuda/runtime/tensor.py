@@ -1,0 +1,85 @@
+"""Tensors in a GPU's memory. They do no arithmetic, and so need none of cupy's kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from relax.errors import OutOfMemoryError, ShapeError
+from relax.te.evaluate import Array
+from relax_target_cuda.runtime.driver import Driver, Memory
+
+DLPACK_CUDA, DLPACK_MANAGED = 2, 13
+_LARGEST = 1 << 62
+
+
+class DeviceTensor:
+    """A dense tensor that starts where `data` does."""
+
+    __slots__ = ("data", "driver", "dtype", "shape")
+
+    def __init__(self, driver: Driver, data: Memory, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
+        self.driver, self.data, self.shape, self.dtype = driver, data, tuple(shape), dtype
+
+    @staticmethod
+    def empty(driver: Driver, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceTensor:
+        """To be called inside a turn."""
+        size = math.prod(shape) * dtype.itemsize
+        if size > _LARGEST:
+            raise OutOfMemoryError(f"a {dtype} tensor of shape {tuple(shape)} does not fit in memory")
+        return DeviceTensor(driver, driver.allocate(size), shape, dtype)
+
+    @staticmethod
+    def of(driver: Driver, array: Array) -> DeviceTensor:
+        with driver.turn():
+            tensor = DeviceTensor.empty(driver, array.shape, array.dtype)
+            tensor._write(array)
+        return tensor
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def _write(self, array: Array) -> None:
+        if array.size:
+            self.driver.write(self.data.ptr, np.ascontiguousarray(array))
+
+    def numpy(self) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        if array.size:
+            with self.driver.turn():
+                self.driver.read(array, self.data.ptr)
+        return array
+
+    def reshape(self, shape: Sequence[int]) -> DeviceTensor:
+        if math.prod(shape) != self.size:
+            raise ShapeError(f"a tensor of the shape {self.shape} cannot be seen as one of {tuple(shape)}")
+        return DeviceTensor(self.driver, self.data, shape, self.dtype)
+
+    def copy(self) -> DeviceTensor:
+        with self.driver.turn([self]):
+            twin = DeviceTensor.empty(self.driver, self.shape, self.dtype)
+            if self.size:
+                self.driver.copy(twin.data.ptr, self.data.ptr, self.nbytes)
+        return twin
+
+    def __setitem__(self, key: Any, value: DeviceTensor) -> None:
+        """For Python callbacks, whose values come from the host anyway."""
+        array = self.numpy()
+        array[key] = value.numpy()
+        with self.driver.turn():
+            self._write(array)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        with self.driver.turn():
+            return self.driver.lend(self.data, self.shape, self.dtype, options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_CUDA, self.driver.index

@@ -1,0 +1,1 @@
+"""From formulas to loop programs over blocks and threads."""

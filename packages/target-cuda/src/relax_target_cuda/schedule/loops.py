@@ -1,0 +1,60 @@
+"""Kernels that are already loops. A parallel loop is a launch, with a thread for each iteration."""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+from relax import sym, te, tir
+from relax_target_cuda.schedule.plan import Plan
+
+_THREADS = 64
+"""Iterations are long and few, so small blocks spread them over more multiprocessors."""
+
+
+def _is_parallel(stmt: tir.Stmt) -> bool:
+    """A loop that keeps memory for each thread of a CPU is not: it has such memory for one."""
+    return (
+        isinstance(stmt, tir.For)
+        and stmt.parallel
+        and stmt.thread is None
+        and tir.FROM_DATA not in sym.free_vars(stmt.var.extent)
+    )
+
+
+def _joins(loop: tir.For) -> bool:
+    """Whether the body of `loop` is a loop that only fills a row, which threads can then share too."""
+    match loop.body:
+        case (tir.For(var, (tir.Store(target, value),)),):
+            independent = target.buffer not in value.reads and tir.FROM_DATA not in target.vars
+            fixed = not sym.free_vars(var.extent) & {loop.var, tir.FROM_DATA}
+            return independent and fixed and sym.same(sym.stride_of(target.offset, var), 1)
+    return False
+
+
+def _in_parallel(plan: Plan, loop: tir.For) -> None:
+    loops = [loop, loop.body[0]] if _joins(loop) else [loop]
+    fors = [stmt for stmt in loops if isinstance(stmt, tir.For)]
+    extents = [sym.maximum(tir.extent_of(stmt.var), 0) for stmt in fors]
+    count = sym.product(extents)
+    with plan.phase("parallel", sym.ceildiv(count, _THREADS), _THREADS) as block:
+        item = block.name(block.number * _THREADS + block.thread, "item")
+        with block.when(item < count):
+            indices = zip(fors, sym.unravel(item, extents))
+            rewriter = tir.Rewriter({stmt.var: block.name(index, "task") for stmt, index in indices})
+            for stmt in rewriter.body(fors[-1].body):
+                block.emit(stmt)
+
+
+def schedule_loops(plan: Plan, loops: te.Loops) -> None:
+    # What the top level declares lives in the registers of one thread.
+    private = any(isinstance(stmt, tir.Declare | tir.Allocate) for stmt in loops.body)
+    for parallel, statements in groupby(loops.body, lambda stmt: not private and _is_parallel(stmt)):
+        if parallel:
+            for loop in statements:
+                assert isinstance(loop, tir.For)
+                _in_parallel(plan, loop)
+            continue
+        with plan.phase("serial", 1, 1) as block:
+            for stmt in statements:
+                thread = getattr(stmt, "thread", None)
+                block.emit(stmt if thread is None else tir.Rewriter({thread: 0}).stmt(stmt))

@@ -1,0 +1,182 @@
+"""Multiplying tiles in shared memory into sums in registers, by plain arithmetic or on the tensor cores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from relax import dtypes, sym, tir
+from relax.sym import Dim
+from relax_target_cuda.machine import Machine
+from relax_target_cuda.schedule.block import Block
+from relax_target_cuda.schedule.runs import full_width
+from relax_target_cuda.schedule.staging import Tile
+from relax_target_cuda.statements import WARP, Copy, LoadMatrices, Mma
+
+DTYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64")
+"""The types that products can be summed in."""
+
+
+class Product:
+    """The sums of `a` times `b`, which start at zero, spread over the threads of a block.
+
+    With several `slices`, the block is that many teams. Each has sums of its own, over a part of the depth.
+    """
+
+    def __init__(self, block: Block, a: Tile, b: Tile, slices: int = 1) -> None:
+        self.block, self.a, self.b, self.slices = block, a, b, slices
+        self.team = block.threads // slices
+        self.slice = block.name(block.thread // self.team, "slice", slices)
+        dtype = dtypes.arithmetic(a.buffer.dtype)
+        self.sums = block.local((a.outer * b.outer // self.team,), dtype, "sums")
+        self._arrange()
+        with block.unrolled(int(self.sums.size)) as position:
+            block.store(self.sums, position, 0)
+
+    def _arrange(self) -> None:
+        """Decide which sums are this thread's."""
+        raise NotImplementedError
+
+    def _position(self, number: Dim) -> tuple[Dim, Dim]:
+        """The row and the column of one of this thread's sums."""
+        raise NotImplementedError
+
+    def accumulate(self, stage: Dim = 0) -> None:
+        """Add the product of the tiles in a stage."""
+        raise NotImplementedError
+
+    @contextmanager
+    def _steps(self, step: int) -> Iterator[Dim]:
+        share = self.a.depth // self.slices
+        with self.block.unrolled(share // step, "k") as k:
+            yield self.slice * share + k * step
+
+    def scale_rows(self, factors: tir.Buffer) -> None:
+        with self.block.unrolled(int(self.sums.size)) as number:
+            self.block.store(self.sums, number, self.sums[number] * factors[self._position(number)[0]])
+
+    def room(self, name: str) -> tir.Buffer:
+        """Shared memory for the sums, by slice, row and column."""
+        return self.block.shared((self.slices, self.a.outer, self.b.outer + 4), self.sums.dtype, name)
+
+    def spill(self, room: tir.Buffer) -> None:
+        with self.block.unrolled(int(self.sums.size)) as number:
+            self.block.store(room, (self.slice, *self._position(number)), self.sums[number])
+
+
+def _grid(members: int, rows: int, columns: int) -> tuple[int, int]:
+    """How many of the members to put down and across, so that the part of each is nearly square."""
+    down = 1
+    while down < members and rows // down > columns * down // members * 2 - 1:
+        down *= 2
+    return down, members // down
+
+
+class ScalarProduct(Product):
+    """Each thread has a small tile of sums, and reads its operands from shared memory as vectors."""
+
+    def _arrange(self) -> None:
+        self._members = _grid(self.team, self.a.outer, self.b.outer)
+        places = sym.unravel(self.block.thread % self.team, self._members)
+        self._places = [self.block.name(i, name, n) for i, name, n in zip(places, "yx", self._members)]
+        self._counts = self.a.outer // self._members[0], self.b.outer // self._members[1]
+        self._step = full_width(self.sums.dtype)
+
+    def _run(self, side: int) -> int:
+        """How many neighbouring rows or columns a thread has: a vector's worth, if they are adjacent."""
+        return 1 if (self.a, self.b)[side].along_depth else min(self._step, self._counts[side])
+
+    def _outer(self, side: int, number: Dim) -> Dim:
+        run = self._run(side)
+        return (number // run * self._members[side] + self._places[side]) * run + number % run
+
+    def _position(self, number: Dim) -> tuple[Dim, Dim]:
+        return self._outer(0, number // self._counts[1]), self._outer(1, number % self._counts[1])
+
+    def _read(self, side: int, depth: Dim, stage: Dim) -> tir.Buffer:
+        block, tile, count, run = self.block, (self.a, self.b)[side], self._counts[side], self._run(side)
+        shape = (count, self._step) if tile.along_depth else (self._step, count)
+        values = block.local(shape, self.sums.dtype, "ab"[side])
+        with block.unrolled(count // run) as i:
+            outer = self._outer(side, i * run)
+            if tile.along_depth:
+                block.emit(Copy(values[i, 0], tile.at(outer, depth, stage), self._step))
+            else:
+                with block.unrolled(self._step) as k:
+                    block.emit(Copy(values[k, i * run], tile.at(outer, depth + k, stage), run))
+        return values
+
+    def accumulate(self, stage: Dim = 0) -> None:
+        block, (rows, columns) = self.block, self._counts
+        with self._steps(self._step) as depth:
+            a, b = self._read(0, depth, stage), self._read(1, depth, stage)
+            with block.unrolled(self._step) as k, block.unrolled(rows) as i, block.unrolled(columns) as j:
+                left, right = (
+                    a[i, k] if self.a.along_depth else a[k, i],
+                    b[j, k] if self.b.along_depth else b[k, j],
+                )
+                block.store(self.sums, i * columns + j, tir.fma(left, right, self.sums[i * columns + j]))
+
+
+class TensorProduct(Product):
+    """Each warp has a tile of sums, in squares of 16 by 16 that take two `mma.sync` for each step.
+
+    An operand of a square is four quarters, in one register each. Lane `4 * g + t` has the `t`th word of
+    row `g` of each quarter, and of the sums, columns `2 * t` and `2 * t + 1` of rows `g` and `g + 8`.
+    """
+
+    def _arrange(self) -> None:
+        block, warps = self.block, _grid(self.team // WARP, self.a.outer, self.b.outer)
+        self._squares = [tile.outer // 16 // count for tile, count in zip((self.a, self.b), warps)]
+        places = sym.unravel(block.thread % self.team // WARP, warps)
+        self._starts = [block.name(i, "warp", n) * 16 * s for i, n, s in zip(places, warps, self._squares)]
+        self._lane = block.name(block.thread % WARP, "lane", WARP)
+        self._step = 32 // dtypes.itemsize(self.a.buffer.dtype)
+
+    def _position(self, number: Dim) -> tuple[Dim, Dim]:
+        down, across, lower, odd = sym.unravel(number, (self._squares[0], self._squares[1] * 2, 2, 2))
+        row = self._starts[0] + down * 16 + lower * 8 + self._lane // 4
+        return row, self._starts[1] + across * 8 + self._lane % 4 * 2 + odd
+
+    def _read(self, side: int, depth: Dim, stage: Dim) -> tir.Buffer:
+        block, tile, lane = self.block, (self.a, self.b)[side], self._lane
+        fragments = block.local((self._squares[side], 4), "uint32", "ab"[side])
+
+        def element(quarter: Dim, outer: Dim, k: Dim) -> tir.Expr:
+            # The quarters of `a` go down first, and those of `b` along the depth.
+            further, deeper = (quarter // 2, quarter % 2) if side else (quarter % 2, quarter // 2)
+            start = self._starts[side] + square * 16 + further * 8
+            return tile.at(start + outer, depth + deeper * (self._step // 2) + k, stage)
+
+        with block.unrolled(self._squares[side]) as square:
+            if tile.buffer.dtype == "float32":
+                with block.unrolled(4) as quarter:
+                    rounded = tir.Prim.make("to_tf32", "uint32", element(quarter, lane // 4, lane % 4))
+                    block.store(fragments, (square, quarter), rounded)
+            else:
+                row = element(lane // 8, lane % 8, 0) if tile.along_depth else element(lane // 8, 0, lane % 8)
+                block.emit(LoadMatrices(fragments[square, 0], row, transposed=not tile.along_depth))
+        return fragments
+
+    def accumulate(self, stage: Dim = 0) -> None:
+        block, (down, across) = self.block, self._squares
+        with self._steps(self._step) as depth:
+            a, b = self._read(0, depth, stage), self._read(1, depth, stage)
+            with block.unrolled(down) as i, block.unrolled(across) as j, block.unrolled(2) as half:
+                sums = self.sums[((i * across + j) * 2 + half) * 4]
+                block.emit(Mma(self.a.buffer.dtype, sums, a[i, 0], b[j, half * 2]))
+
+
+def _unwidened(expr: tir.Expr) -> tir.Expr:
+    return expr.args[0] if isinstance(expr, tir.Prim) and expr.op == "cast" else expr
+
+
+def choose_product(machine: Machine, *factors: tir.Expr) -> tuple[type[Product], list[tir.Expr]]:
+    """How to multiply these factors, and each in the type that its tiles then have."""
+    if machine.has_mma and factors[0].dtype == "float32":
+        narrow = list(map(_unwidened, factors))
+        if {factor.dtype for factor in narrow} in ({"float16"}, {"bfloat16"}):
+            return TensorProduct, narrow
+        if machine.tf32:
+            return TensorProduct, list(factors)
+    return ScalarProduct, list(factors)

@@ -1,0 +1,147 @@
+"""What GPU schedules add to the kernel IR. A `Load` among a statement's fields is an address."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from relax import sym, tir
+from relax.sym import Dim
+
+WARP = 32
+VECTOR_BYTES = 16
+"""The widest access to memory. Every buffer starts on a multiple of it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Let(tir.Stmt):
+    """Name an index, which keeps the polynomials that use it small."""
+
+    var: sym.Var
+    index: tir.Expr
+
+    def exprs(self) -> tuple[tir.Expr, ...]:
+        return tir.as_expr(self.var), self.index
+
+
+class Unrolled(tir.For):
+    """A loop that is unrolled, so that the local buffers which it indexes stay in registers."""
+
+
+@dataclass(frozen=True, eq=False)
+class Shared(tir.Stmt):
+    """A buffer that all threads of the block see, `start` bytes into their shared memory."""
+
+    buffer: tir.Buffer
+    start: int
+
+    @property
+    def title(self) -> str:
+        return f"{self.buffer.name}: {self.buffer.dtype}{list(self.buffer.shape)} = shared"
+
+
+class Barrier(tir.Stmt):
+    """Wait for all threads of the block."""
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(tir.Stmt):
+    """Move `count` adjacent, aligned elements at once.
+
+    A `background` copy, from global to shared memory, is done only once a `Wait` has covered it.
+    """
+
+    target: tir.Expr
+    source: tir.Expr
+    count: int
+    background: bool = False
+
+    def exprs(self) -> tuple[tir.Expr, ...]:
+        return self.target, self.source
+
+
+class Commit(tir.Stmt):
+    """Close a group of this thread's background copies."""
+
+
+@dataclass(frozen=True, eq=False)
+class Wait(tir.Stmt):
+    """Wait for all of this thread's groups of background copies but the last `pending`."""
+
+    pending: int
+
+    def exprs(self) -> tuple[tir.Expr, ...]:
+        return (tir.const(self.pending),)
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange(tir.Stmt):
+    """Declare `register` as the `value` of the lane whose number differs by the bits of `distance`."""
+
+    register: tir.Register
+    value: tir.Expr
+    distance: int
+
+    def exprs(self) -> tuple[tir.Expr, ...]:
+        return self.register, self.value, tir.const(self.distance)
+
+
+@dataclass(frozen=True, eq=False)
+class LoadMatrices(tir.Stmt):
+    """A warp reads four 8 by 8 matrices of 16-bit floats into fragments. Each lane names one `row`."""
+
+    fragments: tir.Expr
+    row: tir.Expr
+    transposed: bool
+
+    def exprs(self) -> tuple[tir.Expr, ...]:
+        return self.fragments, self.row
+
+
+@dataclass(frozen=True, eq=False)
+class Mma(tir.Stmt):
+    """A warp adds the product of two fragments of `dtype` to 16 by 8 `sums`, on the tensor cores."""
+
+    dtype: str
+    sums: tir.Expr
+    a: tir.Expr
+    b: tir.Expr
+
+    def exprs(self) -> tuple[tir.Expr, ...]:
+        return self.sums, self.a, self.b
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """One launch: `body` runs for each value of `thread` in each of `blocks` blocks, which may be none."""
+
+    name: str
+    blocks: Dim
+    threads: int
+    block: sym.Var
+    thread: sym.Var
+    shared_bytes: int
+    body: tir.Body
+
+
+@dataclass(frozen=True, eq=False)
+class Scheduled:
+    """A kernel as launches that run in turn. Each is passed all the buffers and the values of `sizes`.
+
+    `sizes` says what each symbol is in terms of the `PrimFunc`'s own, for the host to work out.
+    """
+
+    inputs: tuple[tir.Buffer, ...]
+    outputs: tuple[tir.Buffer, ...]
+    workspace: tuple[tir.Buffer, ...]
+    sizes: dict[sym.Var, Dim]
+    phases: tuple[Phase, ...]
+
+    def text(self, name: str) -> str:
+        buffers, symbols = (*self.inputs, *self.outputs), tuple(self.sizes)
+        return "\n\n".join(
+            f"# {phase.blocks} blocks of {phase.threads} threads\n"
+            + tir.kernel_text(
+                tir.Kernel(buffers, symbols, phase.body, self.workspace), f"{name}_{phase.name}"
+            )
+            for phase in self.phases
+        )

@@ -1,0 +1,40 @@
+"""The suites that every target shares."""
+
+import pytest
+
+import relax
+from relax.testing import conformance_cases, random_case
+from tests.op import harness
+from tests.op.cases import CASES
+
+
+def sampled(cases, every):
+    """All of `cases` for a real GPU or the slow session, and some for the emulator otherwise."""
+    for position, case in enumerate(cases):
+        yield pytest.param("emulator", case, marks=[pytest.mark.slow] * bool(position % every))
+        yield pytest.param("real_gpu", case, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("case", conformance_cases(), ids=str)
+def test_conformance(gpu, case):
+    case.check(gpu.target)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "case"), list(sampled(CASES, 40)), indirect=["gpu"], ids=lambda x: getattr(x, "name", x)
+)
+def test_operators(gpu, case):
+    harness.check(case, gpu.target)
+
+
+@pytest.mark.parametrize(("gpu", "seed"), list(sampled(range(100, 130), 30)), indirect=["gpu"])
+def test_random_programs(gpu, seed):
+    random_case(seed).check(gpu.target)
+
+
+def test_code_for_the_oldest_gpus_needs_no_later_instruction(emulator):
+    emulator.settings["arch"] = 75
+    for case in conformance_cases():
+        if case.name in ("attention", "matmul_with_weights"):
+            case.check("cuda -arch=sm_75")
+            assert "cp.async" not in relax.build(case.mod, "cuda -arch=sm_75").source("assembly")

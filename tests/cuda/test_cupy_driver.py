@@ -1,0 +1,145 @@
+"""The calls to cupy, against mocks that allow only what the installed cupy has, and the errors of set-up."""
+
+import subprocess
+import sys
+from unittest import mock
+
+import cupy
+import numpy as np
+import pytest
+
+import relax
+from relax import op
+from relax.errors import CompileError, DeviceError, OutOfMemoryError, PluginError
+from relax_target_cuda import nvrtc
+from relax_target_cuda.runtime import cupy_driver
+from relax_target_cuda.runtime.driver import Call, Module
+from tests.cuda.harness import function, noise
+
+NEGATIVE = function(op.negative, ("n",))
+REAL = cupy.cuda.Stream, cupy.cuda.Event, cupy.cuda.function.Module, cupy.cuda.Graph
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """`cupy.cuda` as if it had two GPUs. A name that cupy lacks cannot be replaced, and fails the test."""
+    replaced = {
+        cupy.cuda: ["get_current_stream", "alloc", "Event", "Stream"],
+        cupy.cuda.runtime: ["getDeviceCount", "getDeviceProperties", "getDevice", "setDevice", "memcpyAsync"],
+        cupy.cuda.driver: ["launchKernel", "funcSetAttribute"],
+        cupy.cuda.function: ["Module"],
+        cupy.cuda.pinned_memory: ["is_memory_pinned"],
+    }
+    for module, names in replaced.items():
+        for name in names:
+            monkeypatch.setattr(module, name, mock.Mock(name=name))
+    cupy.cuda.runtime.getDeviceCount.return_value = 2
+    cupy.cuda.runtime.getDevice.return_value = 0
+    cupy.cuda.runtime.getDeviceProperties.return_value = {"major": 9, "minor": 0, "multiProcessorCount": 132}
+    cupy.cuda.get_current_stream.return_value = stream(7)
+    cupy.cuda.Stream.return_value = stream(8)
+    cupy.cuda.function.Module.return_value = mock.Mock(REAL[2])
+    return cupy.cuda
+
+
+def stream(handle):
+    made = mock.Mock(REAL[0], ptr=handle)
+    made.record.side_effect = lambda _: mock.Mock(REAL[1], done=False)
+    made.end_capture.return_value = mock.Mock(REAL[3])
+    return made
+
+
+def test_launches_and_graphs_go_to_the_callers_stream(cuda):
+    driver = cupy_driver.connect(1)
+    with driver.turn():
+        (functions,) = driver.load([Module("", b"image", {"small": 100, "large": 60000})])
+        call = Call(functions["large"], 5, 128, 60000, [1, 2])
+        driver.launch([call])
+        driver.capture([call])()
+        driver.read(np.empty(3, np.int32), 4096)
+    handle, current = functions["large"].ptr, cuda.get_current_stream()
+    cuda.driver.funcSetAttribute.assert_called_once_with(handle, 8, 60000)
+    assert cuda.driver.launchKernel.mock_calls == [
+        mock.call(handle, 5, 1, 1, 128, 1, 1, 60000, queue, call.parameters, 0) for queue in (7, 8)
+    ]
+    cuda.Stream().end_capture().launch.assert_called_once_with(current)
+    cuda.runtime.memcpyAsync.assert_called_once_with(mock.ANY, 4096, 12, cuda.runtime.memcpyDeviceToHost, 7)
+    current.synchronize.assert_called_once()
+    assert cuda.runtime.setDevice.mock_calls == [mock.call(1), mock.call(0)]
+
+
+def test_a_turn_follows_the_last_and_keeps_its_tensors_until_it_is_done(cuda):
+    driver, kept = cupy_driver.connect(0), []
+    unheld = sys.getrefcount(kept)
+    with driver.turn(kept):
+        pass
+    cuda.get_current_stream.return_value = second = stream(9)
+    with driver.turn():
+        (event,) = second.wait_event.call_args.args
+    assert sys.getrefcount(kept) > unheld
+    event.done = True
+    with driver.turn():
+        assert sys.getrefcount(kept) == unheld
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(35, "no NVIDIA driver.*install"), (100, "finds no GPU"), (999, "nvidia-smi")]
+)
+def test_without_a_gpu_only_running_fails(cuda, status, message):
+    cuda.runtime.getDeviceCount.side_effect = cuda.runtime.CUDARuntimeError(status)
+    model = relax.compile(NEGATIVE, "cuda -arch=sm_90")
+    assert "KERNEL(128) negative" in model.exe.source()
+    assert "blocks of 128 threads" in model.exe.source("loops")
+    cuda.runtime.getDeviceCount.assert_not_called()
+    with pytest.raises(DeviceError, match=message):
+        model(noise((3,)))
+    with pytest.raises(DeviceError, match=f"{message}.*-arch=sm_90"):
+        relax.compile(NEGATIVE, "cuda")
+
+
+def test_a_wrong_device(cuda):
+    exe = relax.build(NEGATIVE, "cuda -arch=sm_90")
+    with pytest.raises(DeviceError, match=r"no relax.cuda\(2\).*from 0 to 1"):
+        relax.VirtualMachine(exe, relax.cuda(2))["main"](noise((3,)))
+    with pytest.raises(DeviceError, match=r"runs on relax.cuda\(\)"):
+        relax.VirtualMachine(exe, relax.cpu())
+
+
+def test_errors_of_the_device_are_translated(cuda):
+    cuda.alloc.side_effect = cuda.memory.OutOfMemoryError(2**40, 0)
+    with pytest.raises(OutOfMemoryError, match=r"cuda\(0\) is out of memory.*1,099,511,627,776"):
+        relax.compile(NEGATIVE, "cuda -arch=sm_90")(noise((3,)))
+    cuda.function.Module().load.side_effect = cuda.runtime.CUDARuntimeError(222)
+    with pytest.raises(DeviceError, match="compile with -arch=sm_90"):
+        relax.compile(NEGATIVE, "cuda -arch=sm_80")(noise((3,)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("-arch=sm_35", "may be sm_75, sm_80"),
+        ("-arch=hopper", "'hopper'"),
+        ("-arch=sm_75 -tf32", "needs sm_80"),
+        ("-arch=sm_90 -tf32=maybe", "0 or 1"),
+        ("-arch=sm_90 -multiprocessors=0", "positive"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(CompileError, match=message):
+        relax.build(NEGATIVE, f"cuda {options}")
+
+
+def test_a_failure_of_nvrtc_shows_its_log_and_the_kernel():
+    with pytest.raises(CompileError, match=r'(?s)kernel.cu\(2\).*"nothing" is undefined.*   2    nothing'):
+        nvrtc.compile_kernels(nvrtc.prelude(), ["KERNEL(1) broken() {\n  nothing = 1;\n}\n"], 90)
+
+
+def test_without_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(PluginError, match="install the 'cuda' extra"):
+        relax.build(NEGATIVE, "cuda -arch=sm_90")
+
+
+def test_naming_the_target_does_not_import_cupy():
+    script = "import relax, sys; relax.Target('cuda'); relax.cuda(); assert 'cupy' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
