@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from relax import sym, te, tir
+from relax import dtypes, sym, te, tir
 from relax.errors import ShapeError
 from relax.op.creation import ones_like
 from relax.op.definition import normalize_axis, operator, require_equal, require_rank, same_dtype
@@ -33,7 +33,10 @@ def _scatter(
     same_dtype(data, updates)
     if reduction == "mean":
         counts = _scatter(ones_like(data, "int64"), ones_like(updates, "int64"), "add", loops)
-        return _scatter(data, updates, "add", loops) / counts.astype(data.dtype)
+        is_float = dtypes.is_float(data.dtype)
+        wide = dtypes.arithmetic(data.dtype) if is_float or data.dtype == "uint64" else "int64"
+        sums, counts = _scatter(data.astype(wide), updates.astype(wide), "add", loops), counts.astype(wide)
+        return (sums / counts if is_float else sums // counts).astype(data.dtype)
 
     def write(builder: tir.Builder, out: Tensor) -> None:
         def update(target: Sequence[Dim], source: Sequence[Dim]) -> None:
@@ -55,7 +58,8 @@ def scatter_elements(
 ) -> Tensor:
     """Put each of `updates` where `gather_elements` would take it from.
 
-    `reduction` combines it with what is there: "update", "add", "mul", "mean", "max" or "min".
+    `reduction` combines it with what is there: "update", "add", "mul", "mean", "max" or "min". The mean of
+    integers is rounded down.
     """
     axis = normalize_axis(axis, data.ndim)
     require_element_indices(data, indices, axis, "scatter_elements")

@@ -62,7 +62,7 @@ def _primitives(
     try:
         with te.tracing():
             result = op.expand([() if kind is None else te.placeholder(shape, kind) for kind in kinds], attrs)
-    except RelaxError:
+    except (RelaxError, ValueError, IndexError):  # a body may count on the rank that its real calls have
         return None
     if not isinstance(result, te.Tensor) or result.shape != shape:
         return None
