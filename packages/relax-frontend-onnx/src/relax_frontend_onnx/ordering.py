@@ -32,11 +32,11 @@ def captured_names(graph: onnx.GraphProto) -> list[str]:
     own = {value.name for values in (graph.input, graph.initializer) for value in values}
     own.update(sparse.values.name for sparse in graph.sparse_initializer)
     own.update(name for node in graph.node for name in node.output)
-    used = [*(name for node in graph.node for name in _reads(node)), *(out.name for out in graph.output)]
+    used = [*(name for node in graph.node for name in names_read(node)), *(out.name for out in graph.output)]
     return [name for name in dict.fromkeys(used) if name not in own]
 
 
-def _reads(node: onnx.NodeProto) -> list[str]:
+def names_read(node: onnx.NodeProto) -> list[str]:
     return [*filter(None, node.input), *(name for graph in subgraphs(node) for name in captured_names(graph))]
 
 
@@ -63,7 +63,7 @@ def needed_nodes(
     while pending:
         position = pending.pop()
         if position not in reads:
-            reads[position] = sources(_reads(nodes[position]), nodes[position])
+            reads[position] = sources(names_read(nodes[position]), nodes[position])
             pending += reads[position]
 
     finished: dict[int, None] = {}
