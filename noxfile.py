@@ -47,6 +47,13 @@ def models(session: nox.Session) -> None:
 
 
 @nox.session
+def conformance(session: nox.Session) -> None:
+    """All node tests of the onnx package. It writes docs/onnx-coverage.md."""
+    install(session, "test")
+    session.run("python", "-m", "tests.frontend_onnx.conformance")
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """The race against other runtimes."""
     install(session, "bench")

@@ -23,6 +23,9 @@ TABLE = Path(__file__).parents[2] / "docs" / "onnx-coverage.md"
 # What these expect was drawn from numpy's generator, which the standard does not prescribe.
 RANDOM = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?")
 
+# These expect 1.9e-7, the rounding error of a transform in float32, where the exact answer is 0.
+NOISY = {"test_dft_inverse": 1e-6, "test_dft_inverse_opset19": 1e-6}
+
 
 @functools.cache
 def cases():
@@ -55,7 +58,7 @@ def assert_same(actual, expected, rtol, atol):
 def run(case, target="llvm"):
     model = backend.prepare(case.model, target=target)
     for inputs, outputs in case.data_sets:
-        assert_same(model.run(list(inputs)), outputs, case.rtol, case.atol)
+        assert_same(model.run(list(inputs)), outputs, case.rtol, NOISY.get(case.name, case.atol))
 
 
 def verdict(name):
@@ -88,8 +91,9 @@ def table(verdicts):
         [
             "# ONNX coverage",
             "",
-            "`nox -s conformance` writes this page. It runs the node tests of the installed onnx package on `llvm`,",
-            "with their own tolerances, apart from those that expect particular random numbers.",
+            "`nox -s conformance` writes this page. It runs the installed onnx's node tests on `llvm`,",
+            "apart from those that expect particular random numbers. Each has its own tolerance, except that",
+            f"{len(NOISY)} of DFT, which expect a rounding error where the answer is 0, may be 1e-6 off.",
             "",
             f"Of the {total.total():,} tests of onnx {onnx.__version__}, {total['passed']:,} pass, "
             f"{total['refused']} are refused on import and {total['wrong']} give another answer.",

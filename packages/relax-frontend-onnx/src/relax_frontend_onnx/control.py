@@ -10,9 +10,9 @@ from relax.ir.expr import VarBinding
 from relax.sym import Dim
 from relax_frontend_onnx.builder import Builder
 from relax_frontend_onnx.kinds import joined, kind_of, packed, seen_from, type_of, unpacked
-from relax_frontend_onnx.values import Kind, Value, integers
+from relax_frontend_onnx.values import Kind, Value, has_open_rank, integers
 
-Branch: TypeAlias = Callable[[], Sequence[Value]]
+Branch: TypeAlias = Callable[..., Sequence[Value]]
 Step: TypeAlias = Callable[[ir.Expr, Sequence[Value]], Sequence[Value]]
 """From the number of an iteration and the state before it, to the state after it."""
 
@@ -36,11 +36,19 @@ def _fields(builder: Builder, value: ir.Expr, kinds: Sequence[Kind]) -> list[Val
     return [unpacked(builder, builder.emitter.bind(value[i]), kind) for i, kind in enumerate(kinds)]
 
 
+def _inlined(builder: Builder, build: Branch, same_ranks: bool) -> Sequence[Value]:
+    values = build()
+    if same_ranks and any(map(has_open_rank, values)):
+        builder.count_retry()
+        raise RanksDiffer(ir.const(True), [build])
+    return values
+
+
 def branch(builder: Builder, cond: ir.Expr, branches: Sequence[Branch], same_ranks: bool) -> Sequence[Value]:
     """The values of the first branch if `cond` holds, and else those of the second."""
     cond = builder.emit(op.reshape(cond, ()))
     if isinstance(cond, ir.Constant):
-        return branches[0 if cond.data else 1]()
+        return _inlined(builder, branches[0 if cond.data else 1], same_ranks)
     blocks, errors = [], {}
     with builder.outside_dataflow():
         for position, build in enumerate(branches):
@@ -56,7 +64,7 @@ def branch(builder: Builder, cond: ir.Expr, branches: Sequence[Branch], same_ran
         (taken,) = builder.read_integers(cond)
         builder.require(sym.equal(taken, failed), str(reason))
         builder.count_retry()
-        return branches[1 - failed]()
+        return _inlined(builder, branches[1 - failed], same_ranks)
     (then, first), (otherwise, second) = blocks
     if len(first) != len(second):
         raise ModelError(f"one branch gives {len(first)} values, and the other {len(second)}")

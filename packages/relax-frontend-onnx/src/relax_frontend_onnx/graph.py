@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import AttributeProto
@@ -16,7 +16,7 @@ from relax import ir, plugins
 from relax.errors import ModelError, RelaxError, ShapeError, UnsupportedError
 from relax_frontend_onnx import schemas
 from relax_frontend_onnx.builder import Builder
-from relax_frontend_onnx.control import Branch, RanksDiffer, branch
+from relax_frontend_onnx.control import RanksDiffer, branch
 from relax_frontend_onnx.files import ModelFile
 from relax_frontend_onnx.interface import type_proto
 from relax_frontend_onnx.limits import MAX_NESTING, MAX_NODES
@@ -25,6 +25,9 @@ from relax_frontend_onnx.ordering import all_nodes, needed_nodes, node_name
 from relax_frontend_onnx.registry import CONVERTERS, Converter
 from relax_frontend_onnx.tensors import sparse_tensor, stored_tensor
 from relax_frontend_onnx.values import Narrow, Tensor, Value
+
+Sequel: TypeAlias = Callable[[list[Value]], list[Value]]
+"""What follows a graph's outputs. It is built once for each branch, where their ranks differ."""
 
 _MISFITS = (ValueError, LookupError, TypeError, ArithmeticError)
 """What Python raises when a converter meets ranks or lengths that its operator does not allow."""
@@ -118,7 +121,7 @@ class Frame:
         dense = {proto.name: stored_tensor(proto, file, raw) for proto, raw in zip(graph.initializer, raws)}
         return dense | {proto.values.name: sparse_tensor(proto, file) for proto in graph.sparse_initializer}
 
-    def subgraph(self, graph: onnx.GraphProto, inputs: Sequence[Value]) -> list[Value]:
+    def subgraph(self, graph: onnx.GraphProto, inputs: Sequence[Value], finish: Sequel = list) -> list[Value]:
         constants = self.constants(graph)
         names = [info.name for info in graph.input]
         if len(names) != len(inputs):
@@ -126,14 +129,16 @@ class Frame:
         if len(names) != len(inputs):
             raise ModelError(f"its graph takes {len(names)} inputs, but is given {len(inputs)}")
         values = self.values.new_child({**constants, **dict(zip(names, inputs))})
-        return replace(self, values=values, depth=self.depth + 1).outputs(graph)
+        return replace(self, values=values, depth=self.depth + 1).outputs(graph, finish)
 
-    def outputs(self, graph: onnx.GraphProto) -> list[Value]:
+    def outputs(self, graph: onnx.GraphProto, finish: Sequel = list) -> list[Value]:
         """Emit a graph whose inputs and initialisers have their values."""
         names = [info.name for info in graph.output]
-        return self._run(needed_nodes(graph.node, names, self.values), names)
+        return self._run(needed_nodes(graph.node, names, self.values), names, finish)
 
-    def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
+    def _run(
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], finish: Sequel = list
+    ) -> list[Value]:
         emitter = self.importer.builder.emitter
         outer = emitter.origin
         for position, proto in enumerate(nodes):
@@ -144,10 +149,8 @@ class Frame:
                 self._define(node, self._convert(proto, node))
             except RanksDiffer as fork:
                 emitter.origin = outer
-                rests = [
-                    partial(self._go_on, node, start, nodes[position + 1 :], outputs)
-                    for start in fork.branches
-                ]
+                rest = partial(self._go_on, node, nodes[position + 1 :], outputs, finish)
+                rests = [partial(start, finish=rest) for start in fork.branches]
                 return list(branch(self.importer.builder, fork.cond, rests, same_ranks=False))
             except (RelaxError, *_MISFITS) as error:
                 where = f"node {node.name!r} ({node.op_type}, opset {opset})"
@@ -161,15 +164,20 @@ class Frame:
         results = [self.values[name] for name in outputs]
         if None in results:
             raise ModelError(f"{outputs[results.index(None)]!r} is returned, but has no value")
-        return [value for value in results if value is not None]
+        return finish([value for value in results if value is not None])
 
     def _go_on(
-        self, node: Node, start: Branch, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
+        self,
+        node: Node,
+        nodes: Sequence[onnx.NodeProto],
+        outputs: Sequence[str],
+        finish: Sequel,
+        results: list[Value],
     ) -> list[Value]:
-        """The rest of a graph, after one branch of `node`."""
+        """The rest of a graph, after one branch of `node` gave `results`."""
         frame = replace(self, values=self.values.new_child())
-        frame._define(node, start())
-        return frame._run(nodes, outputs)
+        frame._define(node, results)
+        return frame._run(nodes, outputs, finish)
 
     def _convert(self, proto: onnx.NodeProto, node: Node) -> Sequence[Value | None]:
         importer = self.importer

@@ -18,7 +18,7 @@ import numpy as np
 from relax import ir
 from relax.errors import DTypeError, ModelError, UnsupportedError
 from relax_frontend_onnx.node import Node
-from relax_frontend_onnx.values import Narrow, Value
+from relax_frontend_onnx.values import Narrow, Value, has_open_rank
 
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]
@@ -50,6 +50,8 @@ class Converter:
     def __call__(
         self, node: Node, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
     ) -> list[Any]:
+        if node.op_type != "Identity" and any(map(has_open_rank, inputs)):
+            raise UnsupportedError("the rank of an input is known only at run time")
         narrow = {value.dtype for value in inputs if isinstance(value, Narrow)} if self.moves else set()
         if len(narrow) > 1:
             raise DTypeError(f"the inputs are {' and '.join(sorted(narrow))}")

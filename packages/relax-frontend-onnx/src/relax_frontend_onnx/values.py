@@ -82,6 +82,11 @@ def stored(tensor: Tensor) -> ir.Expr:
     return tensor.bits if isinstance(tensor, Narrow) else tensor
 
 
+def has_open_rank(value: Value | None) -> bool:
+    ty = stored(value).ty if isinstance(value, ir.Expr | Narrow) else None
+    return isinstance(ty, ir.TensorType) and ty.dims is None
+
+
 def objects(dims: Any) -> NDArray[np.object_]:
     """An array of symbolic integers, from one or from a list."""
     if isinstance(dims, np.ndarray):

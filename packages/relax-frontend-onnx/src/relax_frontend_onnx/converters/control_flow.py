@@ -38,7 +38,7 @@ def collected(node: Node, sequences: Sequence[Value], rows: Sequence[Value]) -> 
 
 @converter("If")
 def if_(node: Node, cond: Expr, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto) -> Any:
-    branches = [partial(node.subgraph, graph) for graph in (then_branch, else_branch)]
+    branches = [partial(node.frame.subgraph, graph, ()) for graph in (then_branch, else_branch)]
     return list(control.branch(node.builder, _condition(cond), branches, same_ranks=True))
 
 

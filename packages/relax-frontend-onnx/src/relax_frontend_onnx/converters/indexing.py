@@ -14,7 +14,9 @@ from relax_frontend_onnx.values import integers
 
 
 def _reduction(name: str) -> str:
-    return "update" if one_of("reduction", name, "none", "add", "mul", "max", "min") == "none" else name
+    return (
+        "update" if one_of("reduction", name, "none", "add", "mul", "max", "min", "mean") == "none" else name
+    )
 
 
 @converter("Gather", moves=True)

@@ -29,7 +29,7 @@ def gemm(
 ) -> Any:
     if len(b.shape) != 2 or (len(a.shape) != 2 and node.opset < 29):
         raise ShapeError(f"it needs two matrices, not the shapes {a.shape} and {b.shape}")
-    y = op.matmul(_transposed(a, transA, 0), _transposed(b, transB, 0))
+    y = op.matmul(transposed(a, transA), transposed(b, transB))
     y = y if alpha == 1 else y * alpha
     if c is None or beta == 0:
         return y
@@ -47,7 +47,7 @@ def determinant(node: Node, x: Expr) -> Any:
     return det(x)
 
 
-def _transposed(x: Expr, matrix: int, batch: int) -> Any:
+def transposed(x: Expr, matrix: int, batch: int = 0) -> Any:
     order = list(range(len(x.shape)))
     if batch:
         order = [*order[1:-1], 0, order[-1]]
@@ -68,5 +68,5 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Any:
-    y = op.matmul(_transposed(a, transA, transBatchA), _transposed(b, transB, transBatchB))
+    y = op.matmul(transposed(a, transA, transBatchA), transposed(b, transB, transBatchB))
     return y if alpha == 1 else y * alpha

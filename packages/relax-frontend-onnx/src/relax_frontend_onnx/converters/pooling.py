@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from relax import ir, op, sym
-from relax.errors import ModelError
+from relax.errors import ModelError, UnsupportedError
 from relax.ir import Expr, Op
 from relax_frontend_onnx.node import Node, one_of
 from relax_frontend_onnx.registry import Ints, converter
@@ -62,7 +62,13 @@ def average_pool(
 ) -> Any:
     w = windows(x, kernel_shape, auto_pad, pads, strides, dilations)
     options = (kernel_shape, w.strides, w.padding, w.dilations, bool(ceil_mode) and not w.same)
-    return Op.get(f"nn.avg_pool{len(kernel_shape)}d")(x, *options, bool(count_include_pad))
+    pool = Op.get(f"nn.avg_pool{len(kernel_shape)}d")
+    y = pool(x, *options, bool(count_include_pad))
+    if count_include_pad and max(w.dilations) > 1 and y.shape != pool(x, *options[:-1], False).shape:
+        raise UnsupportedError(
+            "runtimes disagree on count_include_pad for dilated windows that ceil_mode puts past the edge"
+        )
+    return y
 
 
 def _lp_norm(x: Expr, p: int, total: Callable[[Expr], Expr]) -> Any:

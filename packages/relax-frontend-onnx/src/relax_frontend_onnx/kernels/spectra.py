@@ -3,7 +3,7 @@
 import math
 
 from relax import dtypes, sym, te, tir
-from relax.op.definition import Shape, float_dtype, operator
+from relax.op.definition import Shape, float_dtype, operator, require_equal, require_rank
 from relax.sym import Dim
 from relax.te import Tensor
 
@@ -22,6 +22,8 @@ def fourier(x: Tensor, inverse: bool = False) -> Tensor:
     It is Stockham's algorithm, with a pass for each prime factor of the length. Before a pass,
     `work[s * done + k]` is the `k`th coefficient of the `done` samples at `s`, `s + length / done` and so on.
     """
+    require_rank(x, 4, "the signal")
+    require_equal(x.shape[3], 2, "the parts of a complex number and 2")
     before, length, after, _ = x.shape
     turn = (2 if inverse else -2) * math.pi
 
