@@ -56,3 +56,22 @@ def test_depthwise_and_pooling_at_every_vector_width(machine):
         assert_close(depthwise, conv2d(image, weights, pad=1, groups=21))
         assert_close(greatest, windows(image, 3, 2, 1, fill=-np.inf).max((-2, -1)))
         assert_close(average, np.nanmean(windows(image, 3, 1, 1, fill=np.nan), (-2, -1)))
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "pad", "dilation"), [(3, 1, 1, 1), (3, 2, 1, 1), (5, 1, 0, 2), (2, 3, 1, 1)]
+)
+@pytest.mark.parametrize("neighbours", ["both", "before", "after"])
+def test_a_depthwise_convolution_shares_a_kernel_with_its_neighbours(size, stride, pad, dilation, neighbours):
+    expand, middle, project = normal(35, 35, 1, 1), normal(35, 1, size, size), normal(9, 35, 1, 1)
+    x = relax.var("x", ("n", "h", "w", 35))
+    y = x if neighbours == "after" else op.nn.relu(op.nn.conv2d(x, expand, data_layout="NHWC"))
+    y = op.nn.conv2d(y, middle, stride, pad, dilation, 35, data_layout="NHWC") + 1
+    model = compiled([x], y if neighbours == "before" else op.nn.conv2d(y, project, data_layout="NHWC"))
+    assert len(model.exe.steps()) == 1
+    for n, height, width in [(1, 9, 9), (3, 10, 17), (0, 9, 9), (1, 150, 9), (1, 11, 280)]:
+        image = normal(n, 35, height, width)
+        expected = image if neighbours == "after" else np.maximum(conv2d(image, expand), 0)
+        expected = conv2d(expected, middle, stride, pad, dilation, 35) + 1
+        expected = expected if neighbours == "before" else conv2d(expected, project)
+        assert_close(model(image.transpose(0, 2, 3, 1)), expected.transpose(0, 2, 3, 1))

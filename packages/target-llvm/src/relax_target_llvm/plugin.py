@@ -1,8 +1,24 @@
 """The entry point that core loads. It must not import llvmlite."""
 
+from typing import TYPE_CHECKING
+
 from relax.plugins import hookimpl
 
+if TYPE_CHECKING:
+    from relax.transform import PipelineBuilder
+
 RELAX_API_VERSION = 1
+
+
+@hookimpl
+def relax_passes() -> dict[str, str]:
+    return {"ChainWindows": "relax_target_llvm.chaining:chain_windows"}
+
+
+@hookimpl
+def relax_pipeline(pipeline: "PipelineBuilder", target: str) -> None:
+    if target == "llvm":
+        pipeline.insert_after("SplitKernels", "ChainWindows")
 
 
 @hookimpl

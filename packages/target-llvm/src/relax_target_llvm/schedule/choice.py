@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from relax import sym, te, tir
 from relax.errors import CompileError
@@ -13,6 +13,7 @@ from relax.te.evaluate import Array
 from relax_target_llvm.emit.arithmetic import has_half_instructions
 from relax_target_llvm.machine import Machine
 from relax_target_llvm.schedule.attention import schedule_attention
+from relax_target_llvm.schedule.chain import Chain, schedule_chain
 from relax_target_llvm.schedule.contraction import DTYPES, schedule_contraction
 from relax_target_llvm.schedule.integer import narrowest_integers, schedule_integer
 from relax_target_llvm.schedule.knobs import Knobs
@@ -31,62 +32,75 @@ class Scheduled:
     inputs: list[int | Prepared]
 
 
+@dataclass(frozen=True)
+class _Choice:
+    """`write` schedules the kernel. It is also given what `storage` makes of the weights, if anything."""
+
+    write: Callable[[Plan, Any], None]
+    storage: Callable[[Mapping[int, Array]], str | None] = lambda constants: None
+
+
+def _for_contraction(plan: Plan, contraction: Contraction) -> _Choice:
+    if not is_constant(plan, contraction):
+        return _Choice(lambda plan, _: schedule_contraction(plan, contraction))
+    if tile := output_tile(plan, contraction):
+        return _Choice(lambda plan, _: schedule_winograd(plan, contraction, tile))
+    if blocks := blocks_of(contraction):
+        return _Choice(lambda plan, _: schedule_quantized(plan, contraction, blocks))
+    known = plan.known([contraction.b], weight_axes(contraction))
+
+    def storage(constants: Mapping[int, Array]) -> str:
+        (weights,) = known(constants)
+        if weights.dtype.kind == "i":
+            return narrowest_integers(plan, contraction, weights)
+        return narrowest_type(weights, has_half_instructions(plan.machine, "float16"))
+
+    def write(plan: Plan, stored: str) -> None:
+        (schedule_integer if stored in ("int8", "int16") else schedule_contraction)(plan, contraction, stored)
+
+    return _Choice(write, storage)
+
+
+def _general(plan: Plan, nest: Nest) -> None:
+    nest = plan.with_constants_along_lanes(nest).flattened(plan.flat)
+    if (window := window_of(nest)) is not None:
+        schedule_window(plan, nest, window)
+    else:
+        schedule_rows(plan, nest)
+
+
+def _choose(plan: Plan) -> _Choice:
+    stage = plan.func.outputs[0]
+    whole = stage.loops.outputs if isinstance(stage, te.Written) else (stage,)
+    if set(te.stages(plan.func.outputs)) - set(plan.func.inputs) != set(whole):
+        if chain := Chain.find(plan):
+            return _Choice(lambda plan, _: schedule_chain(plan, chain))
+        raise CompileError("the kernel has several stages; the pipeline needs SplitKernels")
+    if isinstance(stage, te.Written):
+        return _Choice(lambda plan, _: schedule_loops(plan.builder, stage.loops))
+    if not isinstance(stage, te.Computed) or sym.same(stage.size, 0):
+        return _Choice(lambda plan, _: None)
+    nest = Nest.of(stage)
+    if (contraction := Contraction.find(nest)) and contraction.node.dtype in DTYPES:
+        return _for_contraction(plan, contraction)
+    if attention := Attention.find(nest):
+        return _Choice(lambda plan, _: schedule_attention(plan, attention))
+    return _Choice(lambda plan, _: _general(plan, nest))
+
+
 class Scheduler:
     """Schedules one kernel, for calls whose inputs at the positions `constant` are known."""
 
     def __init__(self, func: te.PrimFunc, constant: frozenset[int], machine: Machine, knobs: Knobs) -> None:
-        self._new_plan = functools.partial(Plan, func, constant, machine, knobs)
-        self._stage = stage = func.outputs[0]
-        whole = stage.loops.outputs if isinstance(stage, te.Written) else (stage,)
-        if set(te.stages(func.outputs)) - set(func.inputs) != set(whole):
-            raise CompileError("the kernel has several stages; the pipeline needs SplitKernels")
-        self._nest = (
-            Nest.of(stage) if isinstance(stage, te.Computed) and not sym.same(stage.size, 0) else None
-        )
-        found = self._nest and Contraction.find(self._nest)
-        self._contraction = found if found and found.node.dtype in DTYPES else None
-        self._plan = self._new_plan()
-        self._weights, self._winograd, self._blocks = None, None, None
-        if self._contraction and is_constant(self._plan, self._contraction):
-            self._weights = self._plan.known([self._contraction.b], weight_axes(self._contraction))
-            self._winograd, self._blocks = (
-                output_tile(self._plan, self._contraction),
-                blocks_of(self._contraction),
-            )
+        self._plan = Plan(func, constant, machine, knobs)
+        self._choice = _choose(self._plan)
         self._versions: dict[str | None, Scheduled] = {}
 
     def for_call(self, constants: Mapping[int, Array]) -> Scheduled:
         """The version that suits these values of the constants."""
-        stored = None
-        if self._contraction and self._weights and not self._winograd and not self._blocks:
-            (weights,) = self._weights(constants)
-            if weights.dtype.kind == "i":
-                stored = narrowest_integers(self._plan, self._contraction, weights)
-            else:
-                stored = narrowest_type(weights, has_half_instructions(self._plan.machine, "float16"))
+        stored = self._choice.storage(constants)
         if stored not in self._versions:
-            plan = self._new_plan()
-            self._schedule(plan, stored)
+            plan = self._plan.blank()
+            self._choice.write(plan, stored)
             self._versions[stored] = Scheduled(*plan.finish())
         return self._versions[stored]
-
-    def _schedule(self, plan: Plan, stored: str | None) -> None:
-        if self._nest is None:
-            if isinstance(self._stage, te.Written):
-                schedule_loops(plan.builder, self._stage.loops)
-        elif self._contraction and self._winograd:
-            schedule_winograd(plan, self._contraction, self._winograd)
-        elif self._contraction and self._blocks:
-            schedule_quantized(plan, self._contraction, self._blocks)
-        elif self._contraction and stored in ("int8", "int16"):
-            schedule_integer(plan, self._contraction, stored)
-        elif self._contraction:
-            schedule_contraction(plan, self._contraction, stored)
-        elif attention := Attention.find(self._nest):
-            schedule_attention(plan, attention)
-        else:
-            nest = plan.with_constants_along_lanes(self._nest).flattened(plan.flat)
-            if (window := window_of(nest)) is not None:
-                schedule_window(plan, nest, window)
-            else:
-                schedule_rows(plan, nest)

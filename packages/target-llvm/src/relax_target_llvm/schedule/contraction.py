@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from relax import sym, tir
 from relax.lowering.nest import Contraction, Nest, size_of, spread
 from relax.sym import Dim
 from relax_target_llvm.schedule.microkernel import Tile
 from relax_target_llvm.schedule.packing import packed_operand
 from relax_target_llvm.schedule.plan import Plan
-from relax_target_llvm.schedule.product import Epilogue, Rows, chunk_depth, write_product
+from relax_target_llvm.schedule.product import Epilogue, Product, Rows, chunk_depth
 from relax_target_llvm.schedule.rows import schedule_rows
 
 DTYPES = ("float32", "float64", "int32")
@@ -55,10 +57,10 @@ def rows_copied(plan: Plan, contraction: Contraction, a: tir.Expr, packing: int 
     return Rows(tir.Load.make(copy, (start,)), steps)
 
 
-def multiply(
+def product_of(
     plan: Plan, contraction: Contraction, tile: Tile, rows: Rows, packed: tir.Buffer, value: tir.Expr
-) -> None:
-    """Write the product, and store `value`, a flattened expression of `contraction.total`."""
+) -> Product:
+    """The product that stores `value`, a flattened expression of `contraction.total`."""
     # One index for each group of axes. Offsets that walk a group in order become linear in it.
     groups = (contraction.batch, contraction.rows, contraction.columns)
     group, m, n = flat = [sym.Var(name, extent=size_of(axes)) for name, axes in zip("gmn", groups)]
@@ -67,8 +69,8 @@ def multiply(
     )
     source, place = joined(rows.place), joined(plan.flatten(contraction.nest.place))
     assert isinstance(source, tir.Load)
-    rows = Rows(source, rows.depth, rows.runs, rows.run_stride, rows.outer)
-    write_product(plan, tile, rows, packed, Epilogue(group, m, n, contraction.total, place, joined(value)))
+    epilogue = Epilogue(group, m, n, contraction.total, place, joined(value))
+    return Product(tile, replace(rows, place=source), packed, epilogue)
 
 
 def schedule_contraction(plan: Plan, contraction: Contraction, stored: str | None = None) -> None:
@@ -78,4 +80,4 @@ def schedule_contraction(plan: Plan, contraction: Contraction, stored: str | Non
     rows = rows_in_place(a, contraction.node.axes, chunk_depth(plan, tile)) or rows_copied(
         plan, contraction, a
     )
-    multiply(plan, contraction, tile, rows, packed, plan.flatten(contraction.epilogue))
+    product_of(plan, contraction, tile, rows, packed, plan.flatten(contraction.epilogue)).write(plan)

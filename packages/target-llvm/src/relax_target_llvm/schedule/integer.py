@@ -10,7 +10,7 @@ from relax import dtypes, sym, tir
 from relax.lowering.nest import Contraction, size_of
 from relax.te.evaluate import Array
 from relax_target_llvm.emit.dot_products import dot_instruction
-from relax_target_llvm.schedule.contraction import multiply, rows_copied, rows_in_place
+from relax_target_llvm.schedule.contraction import product_of, rows_copied, rows_in_place
 from relax_target_llvm.schedule.microkernel import Tile
 from relax_target_llvm.schedule.packing import pack_panels, weight_axes
 from relax_target_llvm.schedule.plan import Plan
@@ -104,4 +104,4 @@ def schedule_integer(plan: Plan, contraction: Contraction, stored: str) -> None:
     rows = rows_in_place(a, depth, chunk_depth(plan, tile), tile.packing) or rows_copied(
         plan, contraction, a, tile.packing
     )
-    multiply(plan, contraction, tile, rows, packed, plan.flatten(value))
+    product_of(plan, contraction, tile, rows, packed, plan.flatten(value)).write(plan)

@@ -120,7 +120,8 @@ def _routine(tile: Tile) -> Routine:
         for rows in range(tile.rows, 0, -1):
             with builder.when(sym.equal(symbols[0], rows)):
                 _body(builder, tile, rows, lane, buffers, symbols)
-    name = f"relax_tile_{tile.dtype}_{tile.bits or tile.dot or tile.stored}_{tile.rows}x{tile.vectors}x{tile.width}"
+    weights = tile.bits or tile.dot or tile.stored
+    name = f"relax_tile_{tile.dtype}_{weights}_{tile.rows}x{tile.vectors}x{tile.width}"
     return Routine(name, tir.Kernel(buffers, symbols, builder.finish()))
 
 

@@ -49,8 +49,8 @@ class Private:
     shape: tuple[Dim, ...]
     thread: sym.Var
 
-    def __getitem__(self, indices: tuple[Dim, ...]) -> tir.Expr:
-        return self.buffer[self.thread, sym.ravel(indices, self.shape)]
+    def __getitem__(self, indices: tuple[Dim, ...]) -> tir.Load:
+        return tir.Load.make(self.buffer, (self.thread, sym.ravel(indices, self.shape)))
 
 
 def _copy(out: Array, values: Array) -> None:
@@ -71,6 +71,11 @@ class Plan:
         self.prepared: dict[tir.Buffer, Prepared] = {}
         self.workspace: list[tir.Buffer] = []
         self.thread = sym.Var("thread", extent=tir.THREADS)
+
+    def blank(self) -> Plan:
+        """A plan for the same kernel, in which nothing is written yet."""
+        positions = frozenset(i for i, tensor in enumerate(self.func.inputs) if tensor in self.constant)
+        return Plan(self.func, positions, self.machine, self.knobs)
 
     def flatten(self, expr: tir.Expr) -> tir.Expr:
         return flatten(expr, self.flat)

@@ -57,9 +57,25 @@ def chunk_depth(plan: Plan, tile: Tile) -> int:
     return max(plan.knobs.chunk_bytes(plan.machine) // tile.row_bytes, 16)
 
 
-def write_product(plan: Plan, tile: Tile, rows: Rows, packed: tir.Buffer, epilogue: Epilogue) -> None:
+@dataclass(frozen=True)
+class Product:
     """`packed` is the second operand as (group, panel, k, column)."""
-    _Loops(plan, tile, rows, packed, epilogue).write()
+
+    tile: Tile
+    rows: Rows
+    packed: tir.Buffer
+    epilogue: Epilogue
+
+    def write(self, plan: Plan) -> None:
+        _Loops(plan, self.tile, self.rows, self.packed, self.epilogue).write()
+
+    def write_rows(self, plan: Plan, vectors: Vectors, first: Dim, count: Dim) -> None:
+        """Some rows of the only group, on the thread that is running."""
+        b, loops = plan.builder, _Loops(plan, self.tile, self.rows, self.packed, self.epilogue)
+        blocks = define(b, sym.ceildiv(count, loops.block_rows), "blocks")
+        with b.loop(blocks) as block:
+            start, size = share(b, count, blocks, block)
+            loops.block(vectors, 0, first + start, size, 0, self.packed.shape[1])
 
 
 class _Loops:
@@ -97,12 +113,19 @@ class _Loops:
         with b.parallel([groups, blocks, bands, cuts]) as (group, block, band, cut):
             first, count = share(b, height, blocks * cuts, block * cuts + cut)
             first_panel, panel_count = (band, 1) if sym.same(each, 1) else share(b, panels, bands, band)
-            offsets = b.local((self.block_rows,), "int64", "offsets")
-            with b.loop(count) as row:
-                offset = sym.substitute(self.rows.place.offset, {end.group: group, end.m: first + row})
-                b.store(offsets, row, offset // tile.packing)
-            with Vectors.open(b, tile.width) as vectors, b.loop(panel_count) as panel:
-                self._panel(vectors, group, first_panel + panel, first, count, offsets)
+            with Vectors.open(b, tile.width) as vectors:
+                self.block(vectors, group, first, count, first_panel, panel_count)
+
+    def block(
+        self, vectors: Vectors, group: Dim, first: Dim, count: Dim, first_panel: Dim, panels: Dim
+    ) -> None:
+        b, end = self.b, self.end
+        offsets = b.local((self.block_rows,), "int64", "offsets")
+        with b.loop(count) as row:
+            offset = sym.substitute(self.rows.place.offset, {end.group: group, end.m: first + row})
+            b.store(offsets, row, offset // self.tile.packing)
+        with b.loop(panels) as panel:
+            self._panel(vectors, group, first_panel + panel, first, count, offsets)
 
     def _panel(
         self, vectors: Vectors, group: Dim, panel: Dim, first: Dim, count: Dim, offsets: tir.Buffer
@@ -131,7 +154,7 @@ class _Loops:
                     b,
                     rows=height,
                     depth=depth,
-                    a=rows.place.buffer[shift * tile.packing],
+                    a=rows.place.buffer[(*[0] * (rows.place.buffer.ndim - 1), shift * tile.packing)],
                     offsets=offsets[top],
                     b=self.packed[group, panel, k, 0],
                     c=sums[base, 0],

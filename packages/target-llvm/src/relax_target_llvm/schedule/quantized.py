@@ -12,7 +12,7 @@ import numpy as np
 from relax import sym, tir
 from relax.lowering.nest import Contraction, size_of
 from relax.te.evaluate import Array
-from relax_target_llvm.schedule.contraction import multiply, rows_copied, rows_in_place
+from relax_target_llvm.schedule.contraction import product_of, rows_copied, rows_in_place
 from relax_target_llvm.schedule.microkernel import Tile
 from relax_target_llvm.schedule.packing import pack_panels, weight_axes
 from relax_target_llvm.schedule.plan import Plan
@@ -100,4 +100,4 @@ def schedule_quantized(plan: Plan, contraction: Contraction, blocks: Blocks) -> 
         run_stride=blocks.size,
         outer=((count // runs, runs * blocks.size),),
     )
-    multiply(plan, contraction, tile, rows, packed, plan.flatten(contraction.epilogue))
+    product_of(plan, contraction, tile, rows, packed, plan.flatten(contraction.epilogue)).write(plan)

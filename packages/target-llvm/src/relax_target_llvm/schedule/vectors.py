@@ -240,10 +240,12 @@ def prefetch_along(
     """Fetch what storing `value` at `place` will touch for `count` steps of `axis`, at the `fixed` indices.
 
     That hides the wait for lines which another core wrote last. Loads that do not move with any of the
-    fixed indices are in the cache already.
+    fixed indices, and a thread's own scratch, are in the cache already.
     """
     for load in tir.nodes(value) if place is None else tir.nodes(place, value):
         if not isinstance(load, tir.Load) or load.vars.isdisjoint(fixed) or tir.FROM_DATA in load.vars:
+            continue
+        if tir.THREADS in sym.free_vars(*load.buffer.shape):
             continue
         if sym.same(sym.stride_of(load.offset, axis), 1) and load.vars.isdisjoint(bound_axes(value) - {axis}):
             step = _LINE // dtypes.itemsize(load.dtype)

@@ -75,38 +75,39 @@ def schedule_window(plan: Plan, nest: Nest, node: tir.Reduce) -> None:
     b, width = plan.builder, plan.machine.lanes()
     *outer, x, channel = nest.axes
     length, channels = tir.extent_of(x), tir.extent_of(channel)
-    taps = [dict(zip(node.axes, tap)) for tap in itertools.product(*(range(int(size)) for size in node.dims))]
-    conds = _conditions(node.args[0])
-    unguarded = tir.substitute(node.args[0], dict.fromkeys(conds, tir.const(True)))
     # A single long row, as in one dimension, is cut up so that all threads have some.
     piece = 256
     pieces = define(b, sym.ceildiv(length, piece), "pieces")
-    work = sym.minimum(length, piece) * channels * (len(taps) + cost(nest.value)) // width + 8
+    work = sym.minimum(length, piece) * channels * (size_of(node.axes) + cost(nest.value)) // width + 8
     with chunked(b, size_of(outer) * pieces, work) as item, Vectors.open(b, width) as vectors:
         fixed = {axis: define(b, index, axis.name) for axis, index in spread(outer, item // pieces).items()}
         stop = define(b, sym.minimum((item % pieces + 1) * piece, length), "stop")
-        position = b.declare(tir.as_expr(item % pieces * piece), "x")
+        write_pixels(vectors, nest, node, fixed, item % pieces * piece, stop)
 
-        with b.repeat_while(position < stop):
-            first = define(b, tir.as_index(position), "first")
-            pixels = [{**fixed, x: first + offset} for offset in range(_PIXELS)]
-            inside = _all_hold(
-                [tir.substitute(cond, pixel | tap) for cond in conds for pixel in pixels for tap in taps]
-            )
-            with b.when(inside & (first + _PIXELS <= stop)):
-                vectors.sweep(
-                    channels,
-                    lambda c: _block(
-                        vectors, nest, node, unguarded, [p | {channel: c} for p in pixels], taps
-                    ),
-                )
-                b.assign(position, first + _PIXELS)
-            with b.otherwise():
-                vectors.sweep(
-                    channels,
-                    lambda c: _block(vectors, nest, node, node.args[0], [pixels[0] | {channel: c}], taps),
-                )
-                b.assign(position, first + 1)
+
+def write_pixels(
+    vectors: Vectors, nest: Nest, node: tir.Reduce, fixed: dict[sym.Var, Dim], start: Dim, stop: Dim
+) -> None:
+    """Part of one row, which `fixed` picks."""
+    b, (x, channel) = vectors.builder, nest.axes[-2:]
+    taps = [dict(zip(node.axes, tap)) for tap in itertools.product(*(range(int(size)) for size in node.dims))]
+    conds, position = _conditions(node.args[0]), b.declare(start, "x")
+
+    def advance(term: tir.Expr, pixels: list[dict[sym.Var, Dim]]) -> None:
+        vectors.sweep(
+            tir.extent_of(channel),
+            lambda c: _block(vectors, nest, node, term, [p | {channel: c} for p in pixels], taps),
+        )
+        b.assign(position, first + len(pixels))
+
+    with b.repeat_while(position < stop):
+        first = define(b, tir.as_index(position), "first")
+        pixels = [{**fixed, x: first + offset} for offset in range(_PIXELS)]
+        tests = [tir.substitute(cond, pixel | tap) for cond in conds for pixel in pixels for tap in taps]
+        with b.when(_all_hold(tests) & (first + _PIXELS <= stop)):
+            advance(tir.substitute(node.args[0], dict.fromkeys(conds, tir.const(True))), pixels)
+        with b.otherwise():
+            advance(node.args[0], pixels[:1])
 
 
 def _block(
