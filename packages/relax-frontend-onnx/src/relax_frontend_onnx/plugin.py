@@ -6,7 +6,7 @@ from relax.plugins import Frontend, hookimpl
 
 RELAX_API_VERSION = 1
 
-_OTHER_FORMATS = (".rlx", ".pt2", ".py")
+_OTHER_FORMATS = (".rlx", ".pt", ".pt2", ".py")
 
 
 def _accepts(source: object) -> bool:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from relax.frontend.params import detach_params
 
 if TYPE_CHECKING:
-    from relax.frontend import nn, onnx
+    from relax.frontend import nn, onnx, torch
 
-__all__ = ["detach_params", "nn", "onnx"]
+__all__ = ["detach_params", "nn", "onnx", "torch"]
 
 
 def __getattr__(name: str) -> Any:

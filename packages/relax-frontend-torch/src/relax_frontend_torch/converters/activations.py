@@ -1,0 +1,43 @@
+"""Activation functions."""
+
+from typing import Any
+
+from relax import op
+from relax.ir import Expr
+from relax_frontend_torch.converters.arithmetic import scaled
+from relax_frontend_torch.node import Node, cast, ranked, widened
+from relax_frontend_torch.registry import converts
+
+converts("relu")(lambda node, x: op.nn.relu(x))
+converts("relu6")(lambda node, x: op.nn.relu6(x))
+converts("silu")(lambda node, x: op.nn.silu(x))
+converts("leaky_relu")(lambda node, x, slope: op.nn.leakyrelu(x, float(slope)))
+converts("softplus")(lambda node, x, beta, threshold: op.nn.softplus(x, float(beta), float(threshold)))
+converts("gelu")(lambda node, x, approximate: op.nn.gelu_tanh(x) if approximate == "tanh" else op.nn.gelu(x))
+
+
+@converts("elu")
+def elu(node: Node, x: Expr, alpha: float, scale: float, input_scale: float) -> Expr:
+    x = widened(x)
+    return scaled(op.where(x > 0, x, scaled(op.expm1(scaled(x, input_scale)), alpha)), scale)
+
+
+@converts("_softmax softmax.int")
+def softmax(node: Node, x: Expr, axis: int, _: Any) -> Any:
+    return op.nn.softmax(ranked(cast(x, node.dtype)), axis)
+
+
+@converts("_log_softmax log_softmax.int")
+def log_softmax(node: Node, x: Expr, axis: int, _: Any) -> Any:
+    return op.nn.log_softmax(ranked(cast(x, node.dtype)), axis)
+
+
+@converts("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+def dropout(node: Node, x: Expr, *_: Any) -> Expr:
+    """Training mode has been refused by now."""
+    return x
+
+
+@converts("native_dropout")
+def dropout_with_mask(node: Node, x: Expr, rate: float, train: bool | None) -> tuple[Expr, Expr]:
+    return x, op.ones(x.shape, "bool")

@@ -1,0 +1,150 @@
+"""Operators that work element by element, with PyTorch's type promotion."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from relax import dtypes, op
+from relax.ir import Expr
+from relax_frontend_torch.node import Node, Operand, cast, promoted
+from relax_frontend_torch.registry import converts
+
+
+def scaled(x: Expr, factor: Operand) -> Expr:
+    return x if isinstance(factor, int | float) and factor == 1 else x * cast(factor, x.dtype)
+
+
+def _formula(names: str, function: Callable[..., Any], namespace: str = "aten") -> None:
+    """Register `function` of operands that all have the type which the result is worked out in."""
+    converts(names, namespace)(lambda node, *operands: function(*node.operands(*operands)))
+
+
+def _rounding(name: str) -> None:
+    function = getattr(op, name)
+    converts(name)(lambda node, x: function(x) if dtypes.is_float(x.dtype) else x)
+
+
+def _comparison(name: str, function: Callable[..., Any]) -> None:
+    @converts(f"{name}.Tensor {name}.Scalar")
+    def compare(node: Node, a: Expr, b: Operand) -> Any:
+        dtype = promoted(a, b)
+        return function(*(cast(x, "uint8" if dtype == "bool" else dtype) for x in (a, b)))
+
+
+def _exact(names: str, function: Callable[..., Any]) -> None:
+    """Register `function` of operands that have the result's own type."""
+    converts(names)(lambda node, *operands: function(*(cast(x, node.dtype) for x in operands)))
+
+
+for _name in (
+    *(
+        "abs",
+        "acos",
+        "acosh",
+        "asin",
+        "asinh",
+        "atan",
+        "atan2",
+        "atanh",
+        "cos",
+        "cosh",
+        "erf",
+        "exp",
+        "expm1",
+    ),
+    *("log", "log1p", "maximum", "minimum", "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh"),
+):
+    _formula(_name, getattr(op, _name))
+_formula("neg", op.negative)
+_formula("sign", lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
+_formula("reciprocal", lambda x: 1 / x)
+_formula("log2", lambda x: op.log(x) * (1 / math.log(2)))
+_formula("log10", lambda x: op.log(x) * (1 / math.log(10)))
+_formula("exp2", lambda x: op.power(2, x))
+_formula("logaddexp", op.log_add_exp)
+_formula("mul.Tensor mul.Scalar", op.multiply)
+_formula("div.Tensor div.Scalar", op.divide)
+_formula("fmod.Tensor fmod.Scalar", op.mod)
+_formula("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", op.floor_mod)
+_formula("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", op.power)
+_formula("fmax", lambda a, b: op.where(op.logical_or(op.isnan(a), b > a), b, a))
+_formula("fmin", lambda a, b: op.where(op.logical_or(op.isnan(a), b < a), b, a))
+
+for _name in ("ceil", "floor", "round", "trunc"):
+    _rounding(_name)
+
+_comparison("eq", op.equal)
+_comparison("ne", op.not_equal)
+_comparison("lt", op.less)
+_comparison("le", op.less_equal)
+_comparison("gt", op.greater)
+_comparison("ge", op.greater_equal)
+
+for _name in ("and", "or", "xor"):
+    _exact(f"logical_{_name}", getattr(op, f"logical_{_name}"))
+    _exact(
+        f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar __{_name}__.Tensor __{_name}__.Scalar",
+        lambda a, b, name=_name: getattr(op, f"{'logical' if a.dtype == 'bool' else 'bitwise'}_{name}")(a, b),
+    )
+for _name in ("left", "right"):
+    _exact(
+        f"bitwise_{_name}_shift.Tensor bitwise_{_name}_shift.Tensor_Scalar "
+        f"__{_name[0]}shift__.Tensor __{_name[0]}shift__.Scalar",
+        getattr(op, f"{_name}_shift"),
+    )
+_exact("logical_not", op.logical_not)
+_exact("bitwise_not", op.bitwise_not)
+
+converts("isnan")(lambda node, x: op.isnan(x))
+converts("isinf")(lambda node, x: op.isinf(x))
+
+
+@converts("add.Tensor add.Scalar")
+def add(node: Node, a: Operand, b: Operand, alpha: Operand) -> Expr:
+    x, y = node.operands(a, b)
+    return x + scaled(y, alpha)
+
+
+@converts("sub.Tensor sub.Scalar")
+def subtract(node: Node, a: Operand, b: Operand, alpha: Operand) -> Expr:
+    x, y = node.operands(a, b)
+    return x - scaled(y, alpha)
+
+
+@converts("rsub.Tensor rsub.Scalar")
+def subtract_from(node: Node, a: Operand, b: Operand, alpha: Operand) -> Expr:
+    return subtract(node, b, a, alpha)
+
+
+@converts("div.Tensor_mode div.Scalar_mode floor_divide")
+def divide(node: Node, a: Operand, b: Operand, rounding: str | None = "floor") -> Any:
+    x, y = node.operands(a, b)
+    if not dtypes.is_float(x.dtype):
+        return x // y if rounding == "floor" else x / y
+    if rounding != "floor":
+        return op.trunc(x / y) if rounding else x / y
+    # As in Python, 1 // 0.1 is 9, although 1 / 0.1 rounds to 10.
+    rest = op.mod(x, y)
+    below = op.logical_and(op.not_equal(rest, 0), op.logical_xor(rest < 0, y < 0))
+    return op.where(op.equal(y, 0), x / y, op.round((x - rest) / y) - cast(below, x.dtype))
+
+
+@converts("clamp clamp.Tensor hardtanh clamp_min clamp_min.Tensor")
+def clamp(node: Node, x: Expr, low: Operand | None, high: Operand | None = None) -> Any:
+    dtype = "uint8" if node.dtype == "bool" else node.dtype
+    return op.clip(*(None if value is None else cast(value, dtype) for value in (x, low, high)))
+
+
+@converts("clamp_max clamp_max.Tensor")
+def clamp_above(node: Node, x: Expr, high: Operand) -> Any:
+    return clamp(node, x, None, high)
+
+
+@converts("where.self where.ScalarOther where.ScalarSelf where.Scalar")
+def where(node: Node, cond: Expr, a: Operand, b: Operand) -> Any:
+    return op.where(cast(cond, "bool"), cast(a, node.dtype), cast(b, node.dtype))
+
+
+@converts("masked_fill.Scalar masked_fill.Tensor")
+def masked_fill(node: Node, x: Expr, mask: Expr, value: Operand) -> Any:
+    return where(node, mask, value, x)

@@ -1,0 +1,65 @@
+"""Operators that make, copy or convert tensors. Devices and memory formats mean nothing here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from relax import op, sym
+from relax.ir import Expr
+from relax.sym import Dim
+from relax_frontend_torch.node import Node, Operand, cast, stretched
+from relax_frontend_torch.registry import converts
+
+
+@converts(
+    "alias clone contiguous detach lift_fresh lift_fresh_copy alias_copy detach_copy _to_copy "
+    "to.dtype to.device to.dtype_layout to.other type_as"
+)
+@converts("convert_element_type", "prims")
+def same_values(node: Node, x: Expr, *_: Any) -> Expr:
+    return x
+
+
+@converts("copy fill.Scalar fill.Tensor full_like")
+def fill(node: Node, x: Expr, value: Operand, *_: Any) -> Expr:
+    return full(node, x.shape, value)
+
+
+@converts("full")
+def full(node: Node, shape: Sequence[Dim], value: Operand, *_: Any) -> Expr:
+    return stretched(cast(value, node.dtype), shape)
+
+
+def _constant(names: str, value: int) -> None:
+    for name in names.split():
+        converts(name)(lambda node, shape, *_: full(node, shape, value))
+        name = name.partition(".")[0]
+        converts(f"new_{name}")(lambda node, x, shape, *_: full(node, shape, value))
+        if name != "empty_strided":
+            converts(f"{name}_like")(lambda node, x, *_: full(node, x.shape, value))
+
+
+_constant("zeros empty.memory_format empty_strided", 0)
+_constant("ones", 1)
+converts("empty_permuted")(lambda node, shape, *_: full(node, shape, 0))
+converts("new_full")(lambda node, x, shape, value, *_: full(node, shape, value))
+converts("scalar_tensor")(lambda node, value, *_: full(node, (), value))
+
+
+@converts("arange.start_step")
+def arange(node: Node, start: Any, end: Any, step: Any, *_: Any) -> Any:
+    (length,) = node.dims
+    if length is None or (
+        all(isinstance(x, int | sym.SymInt) for x in (start, end, step)) and sym.same(step, 1)
+    ):
+        return op.arange(start, end, step, node.dtype)
+    wide = "int64" if all(isinstance(x, int | sym.SymInt) for x in (start, step)) else "float64"
+    return op.arange(0, length, 1, wide) * cast(step, wide) + cast(start, wide)
+
+
+converts("arange")(lambda node, end, *_: arange(node, 0, end, 1))
+converts("arange.start")(lambda node, start, end, *_: arange(node, start, end, 1))
+converts("iota", "prims")(
+    lambda node, length, start, step, *_: arange(node, start, start + length * step, step)
+)
+converts("tril")(lambda node, x, diagonal: op.tril(x, diagonal))
+converts("triu")(lambda node, x, diagonal: op.triu(x, diagonal))

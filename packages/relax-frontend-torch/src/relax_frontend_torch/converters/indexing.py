@@ -1,0 +1,190 @@
+"""Operators that read or write at positions which come from data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from relax import dtypes, op, sym
+from relax.ir import Expr
+from relax.op.manipulation import replace_at
+from relax.sym import Dim
+from relax_frontend_torch.converters.views import from_front, permuted, positions, select, to_front, window
+from relax_frontend_torch.node import Node, Operand, cast, promoted, ranked, reshaped, stretched, widened
+from relax_frontend_torch.registry import converts
+
+_REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
+
+
+def not_negative(indices: Expr) -> Expr:
+    """`indices`, with negative ones out of every range: PyTorch does not count these from the end."""
+    wide = cast(indices, "int64")
+    checked: Expr = op.where(wide < 0, dtypes.highest("int64"), wide)
+    return checked
+
+
+converts("embedding")(lambda node, table, indices, *_: op.take(table, not_negative(indices), 0))
+converts("index_select")(
+    lambda node, x, axis, indices: op.take(ranked(x), not_negative(ranked(indices)), axis)
+)
+converts("gather")(lambda node, x, axis, at, _: op.gather_elements(ranked(x), not_negative(ranked(at)), axis))
+
+
+@converts("nonzero")
+def nonzero(node: Node, x: Expr) -> Expr:
+    return window(permuted(node.emit(op.nonzero(x)), [1, 0]), 1, 0, len(x.shape))
+
+
+def _addressed(node: Node, x: Expr, indices: Sequence[Expr | None]) -> dict[int, Expr]:
+    """The integer indices for each axis that has some. A mask gives those of all the axes that it spans."""
+    found: dict[int, Expr] = {}
+    axis = 0
+    for index in indices:
+        if index is not None and index.dtype in ("bool", "uint8"):
+            places = node.emit(op.nonzero(index))
+            for row, size in enumerate(index.shape):
+                node.require(sym.equal(size, x.shape[axis]), f"the mask {index.shape} does not fit {x.shape}")
+                found[axis] = select(node, places, 0, row)
+                axis += 1
+        else:
+            if index is not None:
+                found[axis] = index
+            axis += 1
+    return found
+
+
+def _result_order(axes: Sequence[int], rank: int, total: int) -> list[int]:
+    """The dimensions of the indices come first, or where the indexed axes were if those are adjacent."""
+    lead = total - (rank - len(axes))
+    before = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
+    return [*range(lead, lead + before), *range(lead), *range(lead + before, total)]
+
+
+@converts("index.Tensor _unsafe_index.Tensor")
+def index(node: Node, x: Expr, indices: Sequence[Expr | None]) -> Any:
+    found = _addressed(node, x, indices)
+    axes = list(found)
+    if len(axes) == 1:
+        return op.take(x, found[axes[0]], axes[0])
+    picked = op.index_tensor(to_front(x, axes)[0], list(found.values()))
+    return permuted(picked, _result_order(axes, len(x.shape), len(picked.shape)))
+
+
+@converts("index_put _unsafe_index_put")
+def index_put(node: Node, x: Expr, indices: Sequence[Expr | None], values: Expr, accumulate: bool) -> Any:
+    values, mask = cast(values, x.dtype), indices[0]
+    if (
+        len(indices) == 1
+        and mask is not None
+        and mask.dtype == "bool"
+        and not values.shape
+        and not accumulate
+    ):
+        return op.where(reshaped(mask, mask.shape + (1,) * (len(x.shape) - len(mask.shape))), values, x)
+    found = _addressed(node, x, indices)
+    front, back = to_front(widened(x) if accumulate else x, list(found))
+    shape = op.index_tensor(front, list(found.values())).shape
+    order = _result_order(list(found), len(x.shape), len(shape))
+    values = reshaped(values, values.shape[max(len(values.shape) - len(shape), 0) :])
+    values = stretched(cast(values, front.dtype), [shape[axis] for axis in order])
+    updates = permuted(values, [order.index(axis) for axis in range(len(order))])
+    return permuted(op.index_put(front, list(found.values()), updates, accumulate), back)
+
+
+@converts("scatter.src scatter.value")
+def scatter(node: Node, x: Expr, axis: int, indices: Expr, source: Operand, reduction: str = "update") -> Any:
+    x, indices = ranked(x if reduction == "update" else widened(x)), ranked(indices)
+    if 0 in indices.shape:
+        return x
+    updates = cast(source, x.dtype)
+    updates = updates if updates.shape else stretched(updates, indices.shape)
+    return op.scatter_elements(x, not_negative(indices), updates, axis, reduction)
+
+
+@converts("scatter_add")
+def scatter_add(node: Node, x: Expr, axis: int, indices: Expr, source: Expr) -> Any:
+    return scatter(node, x, axis, indices, source, "add")
+
+
+@converts("scatter.reduce scatter.value_reduce")
+def scatter_combined(node: Node, x: Expr, axis: int, indices: Expr, source: Operand, reduction: str) -> Any:
+    return scatter(node, x, axis, indices, source, reduction[:3])
+
+
+@converts("scatter_reduce.two")
+def scatter_reduce(
+    node: Node, x: Expr, axis: int, indices: Expr, source: Expr, kind: str, with_self: bool
+) -> Any:
+    if not with_self:
+        neutral = {"prod": 1, "amax": dtypes.lowest(x.dtype), "amin": dtypes.highest(x.dtype)}.get(kind, 0)
+        x = scatter(node, x, axis, indices, neutral)
+    result = scatter(node, x, axis, indices, source, _REDUCTIONS[kind])
+    if kind != "mean":
+        return result
+    counts = scatter(node, stretched(cast(with_self, "int64"), x.shape), axis, indices, 1, "add")
+    divisor = cast(op.maximum(counts, 1), result.dtype)
+    return result / divisor if dtypes.is_float(x.dtype) else result // divisor
+
+
+@converts("slice_scatter")
+def slice_scatter(node: Node, x: Expr, source: Expr, axis: int, start: Any, end: Any, step: int) -> Any:
+    return op.slice_scatter(x, cast(source, x.dtype), start, end, step, axis)
+
+
+@converts("select_scatter")
+def select_scatter(node: Node, x: Expr, source: Expr, axis: int, at: Dim) -> Any:
+    size = x.shape[axis]
+    node.require(sym.all_of([at >= -size, at < size]), f"the index {at} is out of range for the size {size}")
+    start = from_front(at, size)
+    return slice_scatter(node, x, op.expand_dims(source, axis), axis, start, start + 1, 1)
+
+
+@converts("masked_scatter")
+def masked_scatter(node: Node, x: Expr, mask: Expr, source: Expr) -> Any:
+    shape = op.where(mask, x, x).shape
+    chosen = stretched(mask, shape)
+    # The first entry serves the places that are not chosen, even if the source is empty.
+    supply = op.concat([op.zeros([1], x.dtype), op.flatten(source)])
+    ranks = op.where(chosen, reshaped(op.cumsum(chosen), shape), 0)
+    return op.where(chosen, op.take(supply, ranks, 0), x)
+
+
+@converts("col2im")
+def fold(
+    node: Node,
+    x: Expr,
+    size: Sequence[Dim],
+    taps: Sequence[int],
+    gaps: Sequence[int],
+    pads: Sequence[int],
+    steps: Sequence[int],
+) -> Expr:
+    height, width = (extent + 2 * pad for extent, pad in zip(size, pads))
+    counts = [
+        (n - gap * (k - 1) - 1) // step + 1 for n, k, gap, step in zip((height, width), taps, gaps, steps)
+    ]
+    places = op.flatten(positions([*taps, *counts], [gaps[0] * width, gaps[1], steps[0] * width, steps[1]]))
+    lead = (*x.shape[:-2], x.shape[-2] // (taps[0] * taps[1]))
+    patches = reshaped(widened(x), (*lead, *places.shape))
+    canvas = op.zeros((*lead, height * width), patches.dtype)
+    image = op.scatter_elements(canvas, stretched(places, patches.shape), patches, -1, "add")
+    image = window(reshaped(image, (*lead, height, width)), -2, pads[0], pads[0] + size[0])
+    return window(image, -1, pads[1], pads[1] + size[1])
+
+
+@converts("_embedding_bag _embedding_bag_forward_only")
+def embedding_bag(node: Node, table: Expr, indices: Expr, offsets: Expr, *options: Any) -> list[Expr | None]:
+    _, mode, _, weights, has_end, padding = options
+    bags, kind = offsets.shape[0] - has_end, ("sum", "mean", "amax")[mode]
+    rows = widened(op.take(table, not_negative(indices), 0))
+    rows = rows if weights is None else rows * op.expand_dims(widened(weights), 1)
+    bag = op.bucketize(op.arange(indices.shape[0]), cast(offsets, "int64"), right=True) - 1
+    # Padding, and whatever lies after the last offset, goes into one more bag.
+    bag = op.where(op.equal(indices, padding), bags, bag) if padding >= 0 else bag
+    empty = op.zeros(replace_at(table.shape, 0, bags + 1), rows.dtype)
+    filled = scatter_reduce(node, empty, 0, stretched(op.expand_dims(bag, 1), rows.shape), rows, kind, False)
+    return [window(filled, 0, 0, bags), None, None, None]
+
+
+@converts("bucketize.Tensor")
+def bucketize(node: Node, x: Expr, boundaries: Expr, _: bool, right: bool) -> Any:
+    dtype = promoted(ranked(x), boundaries)
+    return op.bucketize(cast(x, dtype), cast(boundaries, dtype), right=right)

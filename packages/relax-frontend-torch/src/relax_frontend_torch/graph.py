@@ -1,0 +1,163 @@
+"""Translating a functional ATen graph, one node after another."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from relax import ir, sym
+from relax.errors import ModelError, RelaxError, ShapeError, UnsupportedError
+from relax.ir.emitter import normal_function
+from relax_frontend_torch import registry
+from relax_frontend_torch.node import Node, Real, cast, reshaped
+from relax_frontend_torch.refusals import place_of
+from relax_frontend_torch.sizes import Sizes
+from relax_frontend_torch.tensors import dtype_name, to_array
+
+
+def as_tensor(value: Any) -> ir.Expr:
+    """A result of a graph. A Python number becomes a tensor of rank 0."""
+    if isinstance(value, ir.Expr):
+        return value
+    is_real, is_truth = isinstance(value, float | Real), isinstance(value, bool | sym.Cond)
+    return cast(value, "float64" if is_real else "bool" if is_truth else "int64")
+
+
+def _origin(node: torch.fx.Node) -> str:
+    layers = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values() if path]
+    return f"{layers[-1]}/{node.name}" if layers else node.name
+
+
+class Translator:
+    """Builds one module. A value is a tensor expression, a scalar, or a list of values."""
+
+    def __init__(self) -> None:
+        self.emitter = ir.BlockBuilder()
+        self.sizes = Sizes()
+        self.converters = registry.converters()
+        self._constants: dict[object, tuple[ir.Constant, torch.Tensor]] = {}
+        self._frames: list[dict[torch.fx.Node, Any]] = []
+
+    def constant(self, tensor: torch.Tensor) -> ir.Constant:
+        """A weight. Tied weights are one constant."""
+        key = (
+            tensor.untyped_storage()._cdata,
+            tensor.storage_offset(),
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+        )
+        if key not in self._constants:
+            self._constants[key] = ir.Constant(to_array(tensor)), tensor
+        return self._constants[key][0]
+
+    @contextmanager
+    def scope(self, params: Sequence[ir.Var] = ()) -> Iterator[None]:
+        """Build the body of a function or a branch, which `close` ends."""
+        outer, self.sizes = self.sizes, Sizes(self.sizes.known)
+        try:
+            with self.emitter.new_scope(params):
+                self.emitter.start_block(True)
+                yield
+        finally:
+            self.sizes = outer
+
+    def close(self, results: Sequence[Any], bare: bool = False) -> ir.SeqExpr:
+        """End the scope with a tuple of `results`, or with the only one if `bare`."""
+        tensors = list(map(as_tensor, results))
+        return self.emitter.close(self.emitter.emit_output(tensors[0] if bare else ir.Tuple(tensors)))
+
+    def module(self, params: Sequence[ir.Var], body: ir.SeqExpr, **attrs: Any) -> ir.IRModule:
+        main = normal_function(params, body, None, True, {"global_symbol": "main", **attrs})
+        return ir.IRModule({**self.emitter.functions, "main": ir.remove_unused(main)})
+
+    def leave_dataflow(self, operands: Sequence[Any]) -> list[Any]:
+        """End the dataflow block for some control flow, keeping `operands` and all values so far usable."""
+        outputs: dict[ir.Var, ir.Var] = {}
+
+        def kept(value: Any) -> Any:
+            if isinstance(value, ir.DataflowVar):
+                if value not in outputs:
+                    outputs[value] = self.emitter.emit_output(value)
+                return outputs[value]
+            if isinstance(value, Real):
+                return Real(kept(value.value))
+            return list(map(kept, value)) if isinstance(value, list | tuple) else value
+
+        for frame in self._frames:
+            frame.update({node: kept(value) for node, value in frame.items()})
+        result = list(map(kept, operands))
+        self.emitter.start_block(False)
+        return result
+
+    def run(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        """Emit the graph of `module` on `inputs`, and return its results."""
+        values: dict[torch.fx.Node, Any] = dict(
+            zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        )
+        self._frames.append(values)
+        outer = self.emitter.origin
+        try:
+            for node in module.graph.nodes:
+                if node.op == "get_attr":
+                    found = attrgetter(node.target)(module)
+                    values[node] = self.constant(found) if isinstance(found, torch.Tensor) else found
+                elif node.op == "call_function":
+                    values[node] = self._call(node, values)
+            return torch.fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
+        finally:
+            self._frames.pop()
+            self.emitter.origin = outer
+
+    def _call(self, source: torch.fx.Node, values: Mapping[torch.fx.Node, Any]) -> Any:
+        name, node = registry.name_of(source.target), Node(self, source)
+        self.emitter.origin = (_origin(source),)
+        given: Any = torch.fx.map_arg(tuple(registry.arguments(source).values()), values.__getitem__)
+        try:
+            result = self.converters[name](node, *given)
+            if isinstance(node.recorded, list | tuple):
+                # Results that nobody reads, such as the indices of a pooling, are never worked out.
+                used = {user.args[1] if user.name.startswith("getitem") else None for user in source.users}
+                return [
+                    self.settle(node, part, recorded) if used & {index, None} else None
+                    for index, (part, recorded) in enumerate(zip(result, node.recorded))
+                ]
+            return self.settle(node, result, node.recorded)
+        except RelaxError as error:
+            raise type(error)(f"{name} at {place_of(source)}: {error}") from None
+
+    def settle(self, node: Node, value: Any, recorded: Any) -> Any:
+        """`value`, emitted with the type and the sizes that PyTorch `recorded` for it."""
+        if isinstance(value, Real):
+            return Real(node.emit(value.value))
+        if isinstance(recorded, torch.SymInt) and isinstance(value, int | sym.SymInt):
+            self.sizes.learn(recorded, value)
+        if not isinstance(recorded, torch.Tensor):
+            return node.emit(value) if isinstance(value, ir.Expr) else value
+        if value is None:
+            raise UnsupportedError("one of its further results is used, which Relax does not work out")
+        value = node.emit(cast(value, dtype_name(recorded.dtype)))
+        if len(value.shape) == recorded.dim():
+            for size, dim in zip(recorded.shape, value.shape):
+                self.sizes.learn(size, dim)
+        dims = [self.sizes.get(size) for size in recorded.shape]
+        if len(dims) == len(value.shape):
+            dims = [ours if dim is None else dim for dim, ours in zip(dims, value.shape)]
+            # PyTorch has proved more about the sizes than their formulas show. Its simpler ones keep
+            # later kernels simple, and are checked because it takes no size for 0 or 1.
+            for dim, ours in zip(dims, value.shape):
+                assert dim is not None
+                if not sym.same(dim, ours):
+                    node.require(sym.equal(dim, ours), f"the program was exported for {ours} == {dim}")
+        known = [dim for dim in dims if dim is not None]
+        if len(known) < len(dims):
+            raise ShapeError(f"the result has the shape {value.shape}, not {tuple(recorded.shape)}")
+        return node.emit(reshaped(value, known))
+
+
+def recorded_value(placeholder: torch.fx.Node) -> Any:
+    if "val" not in placeholder.meta:
+        raise ModelError(f"the graph does not record the type of its input '{placeholder.name}'")
+    return placeholder.meta["val"]

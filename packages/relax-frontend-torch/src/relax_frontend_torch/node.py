@@ -1,0 +1,140 @@
+"""What a converter is given: the call that it translates, and the means to emit code for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import torch
+
+from relax import dtypes, ir, op, sym
+from relax.errors import ShapeError
+from relax.ir.expr import as_expr
+from relax.op.core import check_sizes, tensor_to_shape
+from relax.sym import Dim
+from relax_frontend_torch.tensors import dtype_name, torch_dtype
+
+if TYPE_CHECKING:
+    from relax_frontend_torch.graph import Translator
+
+
+@dataclass(frozen=True)
+class Real:
+    """A Python float that is known only at run time. `value` is a float64 tensor of rank 0."""
+
+    value: ir.Expr
+
+
+Scalar: TypeAlias = Dim | sym.Cond | float | Real
+Operand: TypeAlias = ir.Expr | Scalar
+
+
+def cast(value: Operand, dtype: str) -> ir.Expr:
+    """A tensor or a scalar as a tensor of `dtype`."""
+    if isinstance(value, Real):
+        value = value.value
+    if isinstance(value, int | float):
+        with np.errstate(all="ignore"):
+            return ir.Constant(np.array(value).astype(dtypes.to_numpy(dtype)))
+    expr = as_expr(value)
+    converted: ir.Expr = (
+        expr if isinstance(expr.ty, ir.TensorType) and expr.dtype == dtype else expr.astype(dtype)
+    )
+    return converted
+
+
+def working(dtype: str) -> str:
+    """The type in which PyTorch does arithmetic whose result is `dtype`."""
+    return "uint8" if dtype == "bool" else dtypes.arithmetic(dtype)
+
+
+def widened(x: ir.Expr) -> ir.Expr:
+    return cast(x, working(x.dtype))
+
+
+def promoted(a: Operand, b: Operand) -> str:
+    """The type in which two operands meet, by PyTorch's rules."""
+
+    def like(value: Operand) -> Any:
+        if isinstance(value, ir.Expr):
+            return torch.empty((1,) * len(value.shape), dtype=torch_dtype(value.dtype), device="meta")
+        return 1.0 if isinstance(value, float | Real) else True if isinstance(value, bool | sym.Cond) else 1
+
+    return dtype_name(torch.result_type(like(a), like(b)))
+
+
+def reshaped(x: ir.Expr, shape: Sequence[Dim]) -> ir.Expr:
+    return x if x.shape == tuple(shape) else op.reshape(x, shape)
+
+
+def stretched(x: ir.Expr, shape: Sequence[Dim]) -> ir.Expr:
+    return x if x.shape == tuple(shape) else op.broadcast_to(x, shape)
+
+
+def ranked(x: ir.Expr) -> ir.Expr:
+    """`x` with at least one dimension. PyTorch lets an operator run along the axis 0 of a scalar."""
+    return reshaped(x, x.shape or (1,))
+
+
+class Node:
+    """One call in a graph. Results are brought to the type and shape that PyTorch recorded for it."""
+
+    def __init__(self, translator: Translator, source: torch.fx.Node) -> None:
+        self.translator, self.source = translator, source
+        self.recorded = source.meta.get("val")
+
+    @property
+    def _first(self) -> torch.Tensor:
+        first: torch.Tensor = self.recorded[0] if isinstance(self.recorded, list | tuple) else self.recorded
+        return first
+
+    @property
+    def dtype(self) -> str:
+        """The element type of the result, or of the first result."""
+        return dtype_name(self._first.dtype)
+
+    @property
+    def dims(self) -> list[Dim | None]:
+        """The sizes of the result, or of the first result. None stands for one that has no formula yet."""
+        return [self.translator.sizes.get(size) for size in self._first.shape]
+
+    def shape(self, otherwise: Sequence[Dim]) -> list[Dim]:
+        """`dims`, completed from `otherwise`."""
+        return [other if dim is None else dim for dim, other in zip(self.dims, otherwise)]
+
+    def operands(self, *values: Operand) -> list[ir.Expr]:
+        """`values` as tensors of the type that the result is worked out in."""
+        return [cast(value, working(self.dtype)) for value in values]
+
+    def emit(self, expr: ir.Expr) -> ir.Expr:
+        """A tensor as a variable, with a new symbol for each size that depends on data."""
+        emitter = self.translator.emitter
+        value = emitter.operand(expr)
+        ty = value.ty
+        if not isinstance(ty, ir.TensorType) or ty.dims is None or ty.known is not None:
+            return value
+        dims = [sym.Var(emitter.get_unique_name("size")) if dim is None else dim for dim in ty.dims]
+        return emitter.match_cast(value, ir.TensorType(dims, ty.dtype))
+
+    def integer(self, tensor: ir.Expr) -> Dim:
+        """A symbol for the one element of `tensor`."""
+        if isinstance(tensor, ir.Constant):
+            return int(tensor.data.item())
+        emitter = self.translator.emitter
+        symbol = sym.Var(emitter.get_unique_name("value"), signed=True)
+        emitter.match_cast(tensor_to_shape(reshaped(cast(tensor, "int64"), [1])), ir.ShapeType([symbol]))
+        return symbol
+
+    def require(self, cond: sym.Truth, message: str) -> None:
+        """Insist on `cond`: now if it can be decided, and otherwise when the model runs."""
+        require(self.translator.emitter, cond, message)
+
+
+def require(emitter: ir.BlockBuilder, cond: sym.Truth, message: str) -> None:
+    cond = sym.simplify(cond)
+    if cond is False:
+        raise ShapeError(message)
+    if cond is not True:
+        emitter.emit(check_sizes(cond, message))

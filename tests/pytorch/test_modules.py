@@ -1,0 +1,120 @@
+"""`from_pytorch` and `from_fx`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import relax
+from relax.errors import DTypeError, InputError, ModelError, ShapeError, UnsupportedError
+from relax.frontend.torch import from_fx, from_pytorch
+from tests.pytorch.harness import assert_agrees, kernels, rand
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+
+
+class Clamped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(24, 10)
+
+    def forward(self, x, t):
+        return torch.clamp(self.layer(x), min=-t, max=t)
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2))
+        self.head = nn.Sequential(nn.Dropout(), nn.Linear(4, 6))
+
+    def forward(self, image):
+        x = self.features(image)
+        x = x.view(x.size(0), 4, x.size(2) * x.size(3)).transpose(1, 2)
+        first, second = self.head(x / x.size(1) ** 0.5).chunk(2, -1)
+        return F.softmax(first, -1) * 0.5, (second + torch.arange(x.size(1), dtype=torch.float32)[:, None]).mean(1)
+
+
+def reloaded(script, folder):
+    script.save(folder / "model.pt")
+    return torch.jit.load(folder / "model.pt")
+
+
+FORMS = {
+    "module": lambda model, args, folder: model,
+    "fx": lambda model, args, folder: torch.fx.symbolic_trace(model),
+    "traced": lambda model, args, folder: torch.jit.trace(model, args),
+    "loaded": lambda model, args, folder: reloaded(torch.jit.trace(model, args), folder),
+    "scripted": lambda model, args, folder: reloaded(torch.jit.script(model), folder),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_scalar_input_stays_an_input_and_fuses_with_the_layer(form, tmp_path):
+    model = Clamped()
+    source = FORMS[form](model, (rand(2, 24), torch.tensor(1.0)), tmp_path)
+    mod = (from_fx if form == "fx" else from_pytorch)(source, [(("batch", 24), "float32"), ((), "float32")])
+    compiled = relax.compile(mod)
+    assert [(spec.name, spec.shape) for spec in compiled.inputs] == [("x", ("batch", 24)), ("t", ())]
+    assert len(kernels(compiled)) == 1
+    for batch, t in ((1, 0.1), (7, 0.6), (0, 1.0)):
+        assert_agrees(compiled, model, rand(batch, 24), torch.tensor(t))
+
+
+@pytest.mark.parametrize("form", ["module", "loaded", "scripted"])
+def test_sizes_that_the_model_reads_stay_symbolic(form, tmp_path):
+    model = Network().eval()
+    source = FORMS[form](model, (rand(2, 3, 8, 8),), tmp_path)
+    compiled = relax.compile(source, input_info=[(("batch", 3, "height", 8), torch.float32)])
+    for shape in ((1, 3, 8, 8), (3, 3, 13, 8)):
+        assert_agrees(compiled, model, rand(*shape))
+
+
+def test_loops_and_defaults_of_a_script_in_a_file(tmp_path):
+    class Looping(nn.Module):
+        def forward(self, x, times: int = 3):
+            parts = []
+            for i in range(times):
+                if i != 1:
+                    parts.append(x * i)
+            return torch.cat(parts)
+
+    torch.jit.script(Looping()).save(tmp_path / "loop.pt")
+    assert_agrees(relax.compile(tmp_path / "loop.pt", input_info=[((None,), "int32")]), Looping(), rand(4).int())
+
+
+def test_entries_may_be_named_or_examples():
+    mod = from_pytorch(Clamped(), [("data", ("n", 24)), torch.tensor(1.0)])
+    assert [param.name_hint for param in mod["main"].params] == ["data", "t"]
+
+
+def test_a_branch_on_a_size_limits_the_symbol():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x if x.shape[0] <= 20 else -x
+
+    with pytest.raises(ShapeError, match=r"\(n\).*at most 20"):
+        relax.compile(Branching(), input_info=[(("n",), "float32")])(rand(21))
+
+
+@pytest.mark.parametrize(
+    ("info", "error", "message"),
+    [
+        ([((2, 24), "float32")], InputError, r"1 entries, but the model takes \(x, t\)"),
+        ([(2, 24), ()], InputError, "an entry of input_info"),
+        ([((2.5, 24), "float32"), ((), "float32")], InputError, "not 2.5"),
+        ([((2, 24), "real"), ((), "float32")], DTypeError, "real"),
+        ([((2, 25), "float32"), ((), "float32")], ModelError, "cannot trace"),
+    ],
+)
+def test_bad_input_info(info, error, message):
+    with pytest.raises(error, match=message):
+        from_pytorch(Clamped(), info)
+
+
+def test_a_module_in_training_mode_is_refused_and_left_as_it_was():
+    model = Network()
+    with pytest.raises(UnsupportedError, match="training mode"):
+        from_pytorch(model, [((2, 3, 8, 8), "float32")])
+    assert model.training
+    assert model.features[1].num_batches_tracked == 0

@@ -1,0 +1,224 @@
+"""Exported programs as wholes: their interface, control flow, files and refusals."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import relax
+from relax import ir, plugins
+from relax.cli import main
+from relax.errors import BoundsError, InputError, ModelError, ShapeError, UnsupportedError
+from relax.frontend.torch import from_exported_program
+from tests.pytorch.harness import Lambda, assert_agrees, assert_close, check, export, rand
+
+
+def test_declared_dimensions_are_named_symbols_and_their_range_is_kept():
+    batch = Dim("batch", min=2, max=9)
+    model = relax.compile(export(torch.add, (rand(3, 4), rand(3, 4)), ({0: batch}, {0: batch})))
+    assert [spec.shape for spec in model.inputs] == [("batch", 4)] * 2
+    assert_agrees(model, torch.add, rand(9, 4), rand(9, 4))
+    for size, limit in ((10, "at most 9"), (1, "at least 2")):
+        with pytest.raises(ShapeError, match=rf"dimension 0 of input 'args_0' \(batch\).*{limit}"):
+            model(rand(size, 4), rand(size, 4))
+    with pytest.raises(ShapeError, match="'args_1' has batch = 1, but 'args_0' gave batch = 3"):
+        model(rand(3, 4), rand(1, 4))
+
+
+def test_derived_dimensions():
+    n, m = Dim("n", max=50), Dim("m", max=50)
+
+    def function(a, b, c):
+        return a + b[1:], c.view(-1, 2)
+
+    calls = [(rand(size), rand(size + 1), rand(2 * size + 2)) for size in (3, 8)]
+    model = check(function, *calls, dynamic=({0: n}, {0: n + 1}, {0: 2 * m}))
+    with pytest.raises(ShapeError):
+        model(rand(3), rand(4), rand(7))
+
+
+def test_a_branch_on_a_size_is_never_taken_for_other_sizes(tmp_path):
+    program = export(lambda x: x * 2 if x.shape[0] % 3 == 0 else x, (rand(6),), True)
+    torch.export.save(program, tmp_path / "branch.pt2")
+    for source in (program, tmp_path / "branch.pt2"):
+        model = relax.compile(source)
+        assert model(torch.ones(9)).tolist() == [2] * 9
+        with pytest.raises(ShapeError, match=re.escape("args[0].shape[0] % 3")):
+            model(torch.ones(7))
+
+
+def test_nested_inputs_and_outputs_are_flattened_under_their_names():
+    class Nested(nn.Module):
+        def forward(self, pair, table, *, factor, absent):
+            total = pair[0] + pair[1] * table["w"]
+            return {"total": total * factor, "parts": [pair[0], None, (total.shape[0], total)]}
+
+    args = ((rand(3), rand(3, seed=1)), {"w": rand(3, seed=2)})
+    model = relax.compile(torch.export.export(Nested(), args, {"factor": 2, "absent": None}))
+    assert [spec.name for spec in model.inputs] == ["pair_0", "pair_1", "table_w"]
+    assert [spec.name for spec in model.outputs] == ["total", "parts.0", "parts.2.0", "parts.2.1"]
+    assert_agrees(model, lambda *given: Nested()(*given, factor=2, absent=None), *args)
+
+
+def test_an_integer_input_may_be_dynamic():
+    check(lambda x, k: x[:k] * k, (rand(9), 3), (rand(9), 7), dynamic=(None, Dim.DYNAMIC))
+
+
+def test_tied_weights_are_one_constant_and_may_be_inputs():
+    table, head = nn.Embedding(7, 4), nn.Linear(4, 7, bias=False)
+    head.weight = table.weight
+    model, ids = Lambda(lambda table, head, ids: head(table(ids)), table, head), torch.tensor([3, 1, 6])
+    program = export(model, (ids,))
+    mod, weights = relax.frontend.detach_params(from_exported_program(program, keep_params_as_input=True))
+    assert len(weights["main"]) == 1
+    assert np.shares_memory(weights["main"][0], table.weight.detach().numpy())
+    assert_close([relax.compile(mod)(ids, *weights["main"])], [model(ids).detach()])
+
+
+@pytest.mark.parametrize("target", ["numpy", "llvm"])
+def test_a_compiled_model_keeps_the_weights_that_it_was_built_with(target):
+    layer, x = nn.Linear(3, 3).requires_grad_(False), rand(2, 3)
+    model, expected = relax.compile(export(layer, (x,)), target), layer(x)
+    for weight in layer.parameters():
+        weight.zero_()
+    assert_close([model(x)], [expected])
+
+
+def test_main_returns_a_tuple_unless_it_is_unwrapped():
+    program = export(torch.neg, (rand(2),))
+    assert isinstance(from_exported_program(program)["main"].ret_ty, ir.TupleType)
+    assert isinstance(from_exported_program(program, unwrap_unit_return_tuple=True)["main"].ret_ty, ir.TensorType)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_models(dtype):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(3, 4, 3), nn.BatchNorm1d(4), nn.Linear(6, 9), nn.GELU(), nn.LayerNorm(9))
+    check(model.eval().to(dtype), (rand(2, 3, 8, dtype=dtype),), dynamic=False)
+
+
+def test_regions_without_gradients_and_with_autocast():
+    def function(x, enabled):
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled):
+            y = x @ x
+        return y + y
+
+    for enabled in (False, True):
+        check(lambda x: function(x, enabled), (rand(3, 3),), dynamic=False)
+
+
+def test_cond_on_data_and_on_sizes():
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(3, 3)
+
+        def forward(self, x):
+            def inner(y):
+                return torch.cond(y.shape[0] > 4, torch.sin, torch.cos, (y,))
+
+            y = x * 2
+            return torch.cond(y.sum() > 0, self.layer, inner, (y,)) + y
+
+    calls = [(sign * rand(size, 3).abs(),) for size in (3, 6) for sign in (1, -1)]
+    check(Branching(), *calls, dynamic=({0: Dim("n")},))
+
+
+def test_while_loop():
+    def halve(x):
+        limit = x.min()
+        return torch.while_loop(lambda n, y: y.max() > limit, lambda n, y: (n + 1, y / 2), (torch.tensor(0), x))
+
+    check(halve, (torch.tensor([1.0, 40.0]),), (torch.tensor([3.0, 3.0, 3.0]),), (torch.tensor([1, 1e9]),))
+
+
+def test_checks_of_the_model_and_bad_indices_fail_the_run():
+    def function(x, i):
+        torch._check(i.sum().item() != 7)
+        return F.embedding(i, x)
+
+    model = relax.compile(export(function, (rand(9, 2), torch.tensor([1, 2]))))
+    with pytest.raises(ShapeError, match="a check of the model failed"):
+        model(rand(9, 2), [3, 4])
+    for index in (-1, 9):
+        with pytest.raises(BoundsError):
+            model(rand(9, 2), [0, index])
+
+
+def test_all_unsupported_operators_are_listed_with_their_lines():
+    def function(x):
+        y = torch.linalg.cholesky(x)
+        z = torch.rand_like(x)
+        return y + z, torch.fft.rfft(x).real
+
+    with pytest.raises(UnsupportedError) as caught:
+        relax.compile(export(function, (torch.eye(3),)))
+    first = function.__code__.co_firstlineno
+    for name, line, code in (("cholesky", 1, "y = torch.linalg"), ("random", 2, "z = torch.rand"), ("fft", 3, "return y")):
+        assert re.search(rf"{name}.*\n +at .*test_programs.py:{first + line} `{code}", str(caught.value))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.Dropout(), nn.BatchNorm1d(4), nn.InstanceNorm1d(4, track_running_stats=True), nn.MultiheadAttention(4, 2, 0.1)],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_training_mode_is_refused(layer):
+    args = (rand(2, 4, 4),) * (3 if isinstance(layer, nn.MultiheadAttention) else 1)
+    with pytest.raises(UnsupportedError, match=r"training mode.*model\.eval\(\)"):
+        relax.compile(export(layer, args))
+
+
+def test_writes_to_state_are_refused_and_writes_to_inputs_reported():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            return x + self.calls.add_(1)
+
+    with pytest.raises(UnsupportedError, match="changes 'calls'"):
+        relax.compile(export(Counter(), (rand(2),)))
+    with pytest.warns(UserWarning, match="writes into its input"):
+        assert relax.compile(export(nn.ReLU(inplace=True), (rand(2),)))([-1.0, 2.0]).tolist() == [0, 2]
+
+
+def test_a_plugin_converts_a_custom_operator():
+    @torch.library.custom_op("acme::shift", mutates_args=())
+    def shift(x: torch.Tensor, by: float = 2.0) -> torch.Tensor:
+        return x + by
+
+    shift.register_fake(lambda x, by=2.0: torch.empty_like(x))
+
+    class Acme:
+        @plugins.hookimpl
+        def relax_converters(self, frontend):
+            return {"acme.shift": lambda node, x, by: x + by} if frontend == "torch" else {}
+
+    with pytest.raises(UnsupportedError, match=r"acme\.shift"):
+        check(shift, (rand(3),), dynamic=False)
+    with plugins.registered(Acme(), "acme"):
+        check(shift, (rand(3),), dynamic=False)
+
+
+def test_the_command_line_runs_a_saved_program(tmp_path, capsys):
+    torch.export.save(export(nn.Linear(4, 5), (rand(3, 4),), ({0: Dim("n")},)), tmp_path / "layer.pt2")
+    assert not main(["run", str(tmp_path / "layer.pt2"), "--dim", "input_dim0=7"])
+    assert re.search(r"7\D+5", capsys.readouterr().out)
+
+
+def test_files_and_objects_that_hold_no_program(tmp_path):
+    (tmp_path / "text.pt2").write_text("not an archive")
+    torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "weights.pt")
+    for name, message in (("text.pt2", "damaged"), ("weights.pt", "holds no graph"), ("none.pt2", "not exist")):
+        with pytest.raises(ModelError, match=message):
+            relax.compile(tmp_path / name)
+    with pytest.raises(InputError, match="input_info"):
+        relax.compile(nn.ReLU())
+    with pytest.raises(InputError, match="from_pytorch takes a module"):
+        from_exported_program(nn.ReLU())

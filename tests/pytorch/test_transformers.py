@@ -1,0 +1,31 @@
+"""Small models of transformers with random weights. The real ones are in tests/models."""
+
+import pytest
+import torch
+import transformers
+
+import relax
+from benchmarks.export import Positional, exported_program
+from benchmarks.models import MODELS, make_inputs, relative_error
+from tests.pytorch.harness import kernels
+
+_TEXT = {"vocab_size": 30000, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+CONFIGS = {
+    "bert": {**_TEXT, "intermediate_size": 48},
+    "gpt2": {**_TEXT, "bos_token_id": 0, "eos_token_id": 0},
+    "smollm2": {**_TEXT, "intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": True},
+    "resnet50": {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]},
+}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_one_compilation_agrees_at_three_shapes(name):
+    torch.manual_seed(0)
+    architecture = getattr(transformers, MODELS[name].architecture)
+    module = Positional(architecture(architecture.config_class(**CONFIGS[name])), MODELS[name])
+    model = relax.compile(exported_program(name, module.eval().requires_grad_(False)))
+    assert sum("attention" in kernel for kernel in kernels(model)) == (name != "resnet50")
+    for batch, length in ((1, 1), (2, 7), (3, 33)):
+        inputs = list(map(torch.from_numpy, make_inputs(name, batch, length, padded=True).values()))
+        ours = model.run(dict(zip((spec.name for spec in model.inputs), inputs)))
+        assert relative_error(ours, [output.numpy() for output in module(*inputs)]) < 1e-4
