@@ -54,6 +54,14 @@ def conformance(session: nox.Session) -> None:
 
 
 @nox.session
+def frameworks(session: nox.Session) -> None:
+    """The documented recipes for models from JAX and TensorFlow."""
+    needed = ("relax-core", "relax-patterns", "relax-frontend-onnx", "target-llvm")
+    install(session, "frameworks", packages=[Path("packages", name) for name in needed])
+    session.run("pytest", "-m", "slow", "tests/docs/test_recipes.py", *session.posargs)
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """The race against other runtimes."""
     install(session, "bench")

@@ -42,6 +42,15 @@ def load_relax(job: Job) -> Run:
     return relax.compile(job.path, target="llvm").run
 
 
+def load_relax_from_torch(job: Job) -> Run:
+    import relax
+    from benchmarks.export import exported_program, torch_module
+
+    model = relax.compile(exported_program(job.model, torch_module(job.model)), target="llvm")
+    names = [spec.name for spec in model.inputs]
+    return lambda inputs: model.run(dict(zip(names, inputs.values())))
+
+
 def load_onnxruntime(job: Job) -> Run:
     import onnxruntime
 
@@ -66,34 +75,42 @@ def load_openvino(job: Job) -> Run:
     return lambda inputs: list(request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple())
 
 
-def _load_torch(job: Job, *, compiled: bool) -> Run:
+def _load_torch(job: Job, backend: str | None = None, **options: object) -> Run:
     import torch
 
     from benchmarks.export import torch_module
 
     torch.set_num_threads(job.threads)
     module = torch_module(job.model)
-    if compiled:
-        module = torch.compile(module, dynamic=True, options={"freezing": True})
+    if backend:
+        module = torch.compile(module, backend=backend, dynamic=True, options=options)
 
     def run(inputs: Inputs) -> list[np.ndarray]:
         with torch.no_grad():
             return [output.numpy() for output in module(*map(torch.from_numpy, inputs.values()))]
 
-    if compiled:
+    if backend:
         run(job.inputs)  # torch.compile does its work in the first call.
     return run
 
 
 _TORCH = ("torch", "benchmarks.export")
+_RELAX_AND_TORCH = ("relax", "llvmlite.binding", *_TORCH)
 
 ENGINES = {
     "relax": Engine(load_relax, "ours", ("relax", "onnx", "llvmlite.binding"), {"RELAX_NO_CACHE": "1"}),
+    "relax-torch": Engine(load_relax_from_torch, "ours", _RELAX_AND_TORCH, {"RELAX_NO_CACHE": "1"}),
+    "relax-backend": Engine(
+        lambda job: _load_torch(job, "relax", target="llvm"),
+        "ours",
+        _RELAX_AND_TORCH,
+        {"RELAX_NO_CACHE": "1"},
+    ),
     "onnxruntime": Engine(load_onnxruntime, "peer", ("onnxruntime",)),
     "openvino": Engine(load_openvino, "peer", ("openvino",)),
-    "torch": Engine(lambda job: _load_torch(job, compiled=False), "listed", _TORCH),
+    "torch": Engine(_load_torch, "listed", _TORCH),
     "torch-compile": Engine(
-        lambda job: _load_torch(job, compiled=True),
+        lambda job: _load_torch(job, "inductor", freezing=True),
         "listed",
         _TORCH,
         {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1", "TORCHINDUCTOR_FREEZING": "1"},

@@ -1,4 +1,4 @@
-"""The models as PyTorch modules, and their export to ONNX with a symbolic batch and length."""
+"""The models as PyTorch modules, and their exports with a symbolic batch and length."""
 
 import sys
 import tempfile
@@ -55,11 +55,23 @@ def _random_classifier(architecture: type, name: str) -> torch.nn.Module:
     return network
 
 
+def _example(name: str) -> tuple[torch.Tensor, ...]:
+    # Sizes of 1 or a mask without padding would let the exporters drop code that other inputs need.
+    return tuple(map(torch.from_numpy, make_inputs(name, batch=2, length=9, padded=True).values()))
+
+
+def exported_program(name: str, module: torch.nn.Module) -> torch.export.ExportedProgram:
+    """The `module` of a model in `MODELS`, from `torch.export` with a symbolic batch and length."""
+    axes = {0: torch.export.Dim("batch")}
+    if MODELS[name].inputs != IMAGE:
+        axes[1] = torch.export.Dim("sequence", max=module.network.config.max_position_embeddings)
+    example = _example(name)
+    return torch.export.export(module, example, dynamic_shapes=((axes,) * len(example),))
+
+
 def export(name: str, path: Path) -> None:
     """Write a model in `MODELS` to one ONNX file."""
-    model = MODELS[name]
-    # Sizes of 1 or a mask without padding would let the exporters drop code that other inputs need.
-    example = tuple(map(torch.from_numpy, make_inputs(name, batch=2, length=9, padded=True).values()))
+    model, example = MODELS[name], _example(name)
     axes = {0: "batch"} if model.inputs == IMAGE else {0: "batch", 1: "sequence"}
     if model.exporter == "dynamo":
         options = {"dynamo": True, "dynamic_shapes": ((axes,) * len(example),), "verbose": False}

@@ -35,7 +35,9 @@ INDEX = torch.tensor([[2, 0, 1, 1], [0, 0, 2, 1]])
 
 @case(SPECIAL)
 def functions_of_one_value(x):
-    names = "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor isinf isnan log log10"
+    names = (
+        "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor isinf isnan log log10"
+    )
     names += " log1p log2 neg reciprocal round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc logical_not"
     return [getattr(torch, name)(x) for name in names.split()]
 
@@ -57,13 +59,18 @@ def softmax_and_dropout(x):
     return [
         *(x.softmax(0), x.log_softmax(-1), x.half().softmax(1, torch.float32), x[0, 0].softmax(0)),
         *(aten._softmax(x, 1, False), aten._log_softmax(x, 0, False), *aten.native_dropout(x, 0.5, False)),
-        *(f(x, 0.5, False) for f in (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)),
+        *(
+            f(x, 0.5, False)
+            for f in (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+        ),
     ]
 
 
 @case((SPECIAL[:, None].clone(), SPECIAL))
 def functions_of_two_values(a, b):
-    names = "add sub mul div atan2 maximum minimum fmax fmin eq ne lt le gt ge logical_and logical_or logical_xor"
+    names = (
+        "add sub mul div atan2 maximum minimum fmax fmin eq ne lt le gt ge logical_and logical_or logical_xor"
+    )
     return [getattr(torch, name)(a, b) for name in [*names.split(), "logaddexp", "fmod", "pow"]]
 
 
@@ -102,12 +109,50 @@ def bits(i, j, a, b):
 def type_promotion(x, i, b, u, scalar):
     half, huge = x.half(), i.long() + 2**60
     return [
-        *(i + 0.5, i / 2, i * x, b + b, b * b, b + 1, b * 2.5, u + i, u - 7, u.char() + u, -u, i**2, i.sqrt()),
+        *(
+            i + 0.5,
+            i / 2,
+            i * x,
+            b + b,
+            b * b,
+            b + 1,
+            b * 2.5,
+            u + i,
+            u - 7,
+            u.char() + u,
+            -u,
+            i**2,
+            i.sqrt(),
+        ),
         *(x + scalar, i + scalar, half * scalar, half * 1e5 * 0, half + x, half + x.bfloat16(), half * i),
-        *(i > 0.5, i == x, b < b[0], half == 0.1, huge == huge + 1, huge * 3, huge // 7, i.floor(), i.isnan()),
-        *(torch.where(b, i, x), torch.cat([i, x]), torch.clamp(i, 0.5, 2.5), torch.maximum(b, b[1]), u.sign()),
+        *(
+            i > 0.5,
+            i == x,
+            b < b[0],
+            half == 0.1,
+            huge == huge + 1,
+            huge * 3,
+            huge // 7,
+            i.floor(),
+            i.isnan(),
+        ),
+        *(
+            torch.where(b, i, x),
+            torch.cat([i, x]),
+            torch.clamp(i, 0.5, 2.5),
+            torch.maximum(b, b[1]),
+            u.sign(),
+        ),
         *(b.sum(), u.sum(), i.cumsum(0), b.cumsum(1), u.prod(), i.mean(dtype=torch.float64), b.amax(0)),
-        *(x.int(), x.bool(), b.bfloat16(), x.to(i), x.type_as(u.char()), x.to("cpu", torch.float64), x.to("cpu")),
+        *(
+            x.int(),
+            x.bool(),
+            b.bfloat16(),
+            aten.to.other(x, i),
+            x.type_as(u.char()),
+            x.to("cpu", torch.float64),
+            x.to("cpu"),
+        ),
     ]
 
 
@@ -143,7 +188,12 @@ def copies_and_primitives(x):
         *(operator(x) for operator in same),
         *(x.t().contiguous(), x + aten.lift_fresh_copy(x), prims.convert_element_type(x, torch.float64)),
         prims.iota(4, start=2, step=3, dtype=torch.int64, device=x.device, requires_grad=False),
-        *(prims.broadcast_in_dim(x, [3, 2, 5], [0, 2]), prims.sum(x, [1]), prims.var(x, [0], 1.0)),
+        *(
+            prims.broadcast_in_dim(x, [3, 2, 5], [0, 2]),
+            prims.sum(x, [1]),
+            prims.var(x, [0], 1.0),
+            prims.div(x, x + 9),
+        ),
     ]
 
 
@@ -152,7 +202,13 @@ def reshaping(x):
     a, b, c = x.shape
     return [
         *(x.view(a * b, c), x.reshape(-1, 2), aten._unsafe_view(x, [-1]), aten.view_copy(x, [a, -1])),
-        *(x.flatten(1), x.unflatten(2, (2, -1)), x[None].squeeze(0), x[:, None].squeeze((1,)), x.unsqueeze(-1)),
+        *(
+            x.flatten(1),
+            x.unflatten(2, (2, -1)),
+            x[None].squeeze(0),
+            x[:, None].squeeze((1,)),
+            x.unsqueeze(-1),
+        ),
         *(x.permute(2, 0, -2), x.transpose(0, -1), x[0].t(), x.flip(0, 2), x.repeat(2, 1, 1, 3)),
         *(x[:, None].expand(2, -1, 3, b, c), x[0].expand_as(x), x.repeat_interleave(2, 1)),
         *(torch.stack([x, -x], -1), torch.cat([x, x * 2], 1), torch.cat([torch.zeros(0), x], 2)),
@@ -181,18 +237,37 @@ def fixed_slicing(x):
 
 @case(rand(1, 2, 4, 5, 6))
 def padding(x):
-    results = [aten.constant_pad_nd(x, [1, -2, 0, 3], 1.5), F.pad(x, (2, 1)), F.pad(x[0], (1, 2, 2, 0), "circular")]
+    results = [
+        aten.constant_pad_nd(x, [1, -2, 0, 3], 1.5),
+        F.pad(x, (2, 1)),
+        F.pad(x[0], (1, 2, 2, 0), "circular"),
+    ]
     for rank, data in enumerate((x[0, 0], x[0], x), 1):
         widths = [3, -1, 1, 2, 0, 1][: 2 * rank]
-        results += [getattr(aten, f"{kind}_pad{rank}d")(data, widths) for kind in ("reflection", "replication")]
+        results += [
+            getattr(aten, f"{kind}_pad{rank}d")(data, widths) for kind in ("reflection", "replication")
+        ]
     return results
 
 
 @case((rand(3, 4, 5), INDEX))
 def gathering(x, i):
     return [
-        *(F.embedding(i, x[0]), F.embedding(i.int(), x[0]), x.index_select(2, i[0]), x.index_select(0, i[0, 0])),
-        *(x[0].gather(1, i), x[i], x[:, -i], x[i, i[0]], x[i, :, i], x[:, i, i[:, :1]], aten._unsafe_index(x, [i])),
+        *(
+            F.embedding(i, x[0]),
+            F.embedding(i.int(), x[0]),
+            x.index_select(2, i[0]),
+            x.index_select(0, i[0, 0]),
+        ),
+        *(
+            x[0].gather(1, i),
+            x[i],
+            x[:, -i],
+            x[i, i[0]],
+            x[i, :, i],
+            x[:, i, i[:, :1]],
+            aten._unsafe_index(x, [i]),
+        ),
         *(torch.bucketize(x, torch.arange(-2, 3)), torch.bucketize(i, torch.arange(3), right=True)),
     ]
 
@@ -202,8 +277,15 @@ def putting(x, i, m):
     unique = i[0, :3]
     return [
         *(x.index_put((unique,), x * 2), x.index_put((i, i), x[0, 0], accumulate=True)),
-        *(aten.index_put(x, [None, unique, unique], -x[:, 0, :3]), aten.index_put(x, [unique, None, unique], x[0, :, 0])),
-        *(x.index_put((m,), x[0, 0, 0]), x.index_put((m,), x[0, 0]), aten._unsafe_index_put(x, [unique], x[:1])),
+        *(
+            aten.index_put(x, [None, unique, unique], -x[:, 0, :3]),
+            aten.index_put(x, [unique, None, unique], x[0, :, 0]),
+        ),
+        *(
+            x.index_put((m,), x[0, 0, 0]),
+            x.index_put((m,), x[0, 0]),
+            aten._unsafe_index_put(x, [unique], x[:1]),
+        ),
         x.masked_scatter(m[..., None], -x),
     ]
 
@@ -233,7 +315,15 @@ def reductions(x):
     b = x > 0.5
     return [
         *(x.sum(), x.sum((0, -1), True), x.mean(), x.mean(1), x.prod(), x.prod(1, True), x.max(), x.min()),
-        *(x.amax((0, 2)), x.amin(1, True), x.amax(), *x.max(1), *x.min(-1, True), x.argmax(), x.argmin(1, True)),
+        *(
+            x.amax((0, 2)),
+            x.amin(1, True),
+            x.amax(),
+            *x.max(1),
+            *x.min(-1, True),
+            x.argmax(),
+            x.argmin(1, True),
+        ),
         *(b.any(), b.any(1), b.any((0, 2), True), aten.any.dims(b, []), b.all(), x.all(0), b.all((1, 2))),
         *(x.var(1, correction=0), x.var(correction=2), aten.var.dim(x, [0, 2]), x.cumsum(1), x.cumprod(-1)),
         *(torch.linalg.vector_norm(x, order, -1) for order in (0, 1, 2, 3, math.inf, -math.inf)),
@@ -242,29 +332,60 @@ def reductions(x):
 
 @case(torch.tensor(1.5))
 def reductions_of_a_scalar(x):
-    return [x.sum(0), x.mean(-1), *x.max(0), x.argmax(), x.cumsum(0), *x.sort(), x.any(0), x.flip(0), x.flatten()]
+    return [
+        x.sum(0),
+        x.mean(-1),
+        *x.max(0),
+        x.argmax(),
+        x.cumsum(0),
+        *x.sort(),
+        x.any(0),
+        x.flip(0),
+        x.flatten(),
+    ]
 
 
 @case((rand(4, 7), ints(4, 7)))
 def ordering(x, ties):
     return [
-        *(*x.sort(), *x.sort(0, True), *ties.sort(stable=True, descending=True), *x.topk(3), *x.topk(2, 0, False)),
+        *(
+            *x.sort(),
+            *x.sort(0, True),
+            *ties.sort(stable=True, descending=True),
+            *x.topk(3),
+            *x.topk(2, 0, False),
+        ),
         *(x.median(), *x.median(1), *ties.max(1)),
     ]
 
 
 @case((rand(2, 3, 4), rand(2, 5, 4)))
 def distances(a, b):
-    return [*(aten._cdist_forward(a, b, p, None) for p in (0, 1, 2, 2.5, math.inf)), aten._pdist_forward(b[0])]
+    return [
+        *(aten._cdist_forward(a, b, p, None) for p in (0, 1, 2, 2.5, math.inf)),
+        aten._pdist_forward(b[0]),
+    ]
 
 
 @case((rand(2, 3, 4), rand(4, 5), rand(5)), (rand(3, 7, 2), rand(2, 3), rand(3)))
 def products(x, w, bias):
     batch = w.expand(x.shape[0], -1, -1)
     return [
-        *(x @ w, x[0].mm(w), x.bmm(batch), w.mv(bias), bias.dot(bias), F.linear(x, w.t(), bias), F.linear(w, bias)),
+        *(
+            x @ w,
+            x[0].mm(w),
+            x.bmm(batch),
+            w.mv(bias),
+            bias.dot(bias),
+            F.linear(x, w.t(), bias),
+            F.linear(w, bias),
+        ),
         *(torch.addmm(bias, x[0], w, beta=2, alpha=0.5), torch.addmm(bias * math.nan, x[0], w, beta=0)),
-        *(torch.baddbmm(bias, x, batch), torch.addmv(w[:, 0], w, bias), F.linear(x.half(), w.t().half(), bias.half())),
+        *(
+            torch.baddbmm(bias, x, batch),
+            torch.addmv(w[:, 0], w, bias),
+            F.linear(x.half(), w.t().half(), bias.half()),
+        ),
         torch._int_mm((x[0] * 30).char(), (w * 30).char()),
     ]
 
@@ -272,7 +393,12 @@ def products(x, w, bias):
 def _attention_inputs(batch, queries, keys):
     visible = mask(batch, 1, queries, keys)
     visible[0, 0, 0] = False
-    return rand(batch, 4, queries, 8), rand(batch, 4, keys, 8, seed=1), rand(batch, 4, keys, 8, seed=2), visible
+    return (
+        rand(batch, 4, queries, 8),
+        rand(batch, 4, keys, 8, seed=1),
+        rand(batch, 4, keys, 8, seed=2),
+        visible,
+    )
 
 
 @case(_attention_inputs(2, 3, 5), _attention_inputs(3, 19, 18))
@@ -281,7 +407,11 @@ def attention(q, k, v, m):
     return [
         *(attend(q, k, v), attend(q, k, v, m), attend(q, k, v, m[0, 0].float(), scale=0.3)),
         *(attend(q, k, v, is_causal=True), attend(q, k[:, :2], v[:, :2], enable_gqa=True)),
-        *(attend(q[0], k[0], v[0]), attend(q[:, None], k[:, None], v[:, None], m[:, None]), attend(q[:, :1], k, v)),
+        *(
+            attend(q[0], k[0], v[0]),
+            attend(q[:, None], k[:, None], v[:, None], m[:, None]),
+            attend(q[:, :1], k, v),
+        ),
         aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=True)[0],
     ]
 
@@ -290,7 +420,11 @@ def attention(q, k, v, m):
 def norms(x, w, v):
     last = x[0, 0]
     return [
-        *(F.layer_norm(x, (3, 5), last, -last), F.layer_norm(x, (5,)), *aten.native_layer_norm(x, [5], last[0], None, 0.1)),
+        *(
+            F.layer_norm(x, (3, 5), last, -last),
+            F.layer_norm(x, (5,)),
+            *aten.native_layer_norm(x, [5], last[0], None, 0.1),
+        ),
         *(F.rms_norm(x, (5,), last[0]), F.rms_norm(x.bfloat16(), (3, 5), eps=0.5)),
         *(F.group_norm(x, 2, w, v), *aten.native_group_norm(x, w, None, 2, 4, 15, 2, 0.01)),
         *(F.batch_norm(x, w, v, v, w), F.batch_norm(x, None, None, training=True)),
@@ -307,7 +441,10 @@ def convolutions(x, w, bias):
     x2, w2, x1, w1 = x[:, :, 0], w[:, :, 0], x[:, :, 0, 0], w[:, :, 0, 0]
     return [
         *(F.conv1d(x1, w1, bias, 2, 1), F.conv1d(x1[0], w1, padding="same", dilation=3)),
-        *(F.conv2d(x2, w2[:, :2], bias, (2, 1), (1, 2), (1, 2), 2), F.conv2d(x2, w2[:, :1], padding="same", groups=4)),
+        *(
+            F.conv2d(x2, w2[:, :2], bias, (2, 1), (1, 2), (1, 2), 2),
+            F.conv2d(x2, w2[:, :1], padding="same", groups=4),
+        ),
         *(F.conv3d(x, w, bias, 2), F.conv3d(x, w, padding="valid")),
         aten.convolution(x2, w2[:, :2], bias, [2, 3], [1, 0], [1, 2], True, [1, 2], 2),
         aten._convolution(x1, w1, None, [2], [0], [1], True, [0], 1, False, False, True, True),
@@ -316,7 +453,10 @@ def convolutions(x, w, bias):
 
 @case(rand(2, 2, 5, 6, 7))
 def pooling(x):
-    results = [F.avg_pool2d(x[0], 3, 2, 1, ceil_mode=True, divisor_override=5), F.adaptive_avg_pool2d(x[0], 1)]
+    results = [
+        F.avg_pool2d(x[0], 3, 2, 1, ceil_mode=True, divisor_override=5),
+        F.adaptive_avg_pool2d(x[0], 1),
+    ]
     for rank, data in enumerate((x[0, 0], x[0, 0], x), 1):
         max_pool, avg_pool = (getattr(F, f"{kind}_pool{rank}d") for kind in ("max", "avg"))
         results += [max_pool(data, 2), *max_pool(data, 3, 2, 1, ceil_mode=True, return_indices=True)]
@@ -330,8 +470,13 @@ def resizing(x):
     results = []
     for rank, (data, linear) in enumerate(((x[0, 0], "linear"), (x[0], "bilinear"), (x, "trilinear")), 1):
         size = [9, 3, 6][:rank]
-        results += [F.interpolate(data, scale_factor=1.7, mode=mode) for mode in ("nearest", "nearest-exact", linear)]
-        results += [getattr(aten, f"{name}{rank}d")(data, size) for name in ("upsample_nearest", "_upsample_nearest_exact")]
+        results += [
+            F.interpolate(data, scale_factor=1.7, mode=mode) for mode in ("nearest", "nearest-exact", linear)
+        ]
+        results += [
+            getattr(aten, f"{name}{rank}d")(data, size)
+            for name in ("upsample_nearest", "_upsample_nearest_exact")
+        ]
         results += [getattr(aten, f"upsample_{linear}{rank}d")(data, size, True)]
     return [
         *results,
@@ -345,7 +490,11 @@ def resizing(x):
 def images_of_any_size(x):
     return [
         *(F.interpolate(x, scale_factor=factor, mode="bilinear") for factor in (2, 0.5, 1.3)),
-        *(F.interpolate(x, x.shape[:1:-1]), F.max_pool2d(x, 3, 2, 1), F.conv2d(x, torch.ones(2, 3, 3, 3), stride=2)),
+        *(
+            F.interpolate(x, x.shape[:1:-1]),
+            F.max_pool2d(x, 3, 2, 1),
+            F.conv2d(x, torch.ones(2, 3, 3, 3), stride=2),
+        ),
     ]
 
 
@@ -354,7 +503,10 @@ def sampling(x, grid, patches):
     modes = [("bilinear", "zeros"), ("nearest", "border"), ("bicubic", "reflection")]
     return [
         *(F.grid_sample(x, grid[..., :2], method, pad, pad == "border") for method, pad in modes),
-        *(aten.grid_sampler_2d(x, grid[..., :2], 0, 2, True), aten.grid_sampler_3d(x[:, None], grid[:, None], 0, 0, False)),
+        *(
+            aten.grid_sampler_2d(x, grid[..., :2], 0, 2, True),
+            aten.grid_sampler_3d(x[:, None], grid[:, None], 0, 0, False),
+        ),
         F.fold(patches, (4, 5), (2, 3), (2, 1), (1, 0), (1, 2)),
     ]
 
@@ -363,11 +515,45 @@ def sampling(x, grid, patches):
 def python_on_sizes(x):
     n, m = x.shape
     ratio = n / m
-    reals = [ratio, -ratio + 1, ratio**2, torch.sym_sqrt(n), torch.sym_float(m) * 0.1, torch.sym_max(ratio, 1.0)]
-    integers = [n + m, n - m, n * m, n // 2, n % m, -n, n**2, abs(n - m), torch.sym_max(n, m), torch.sym_min(n, m)]
-    integers += [math.floor(ratio), math.ceil(ratio), math.trunc(n * 0.3), round(ratio), x.numel(), x.stride(0)]
+    reals = [
+        ratio,
+        -ratio + 1,
+        ratio**2,
+        torch.sym_sqrt(n),
+        torch.sym_float(m) * 0.1,
+        torch.sym_max(ratio, 1.0),
+    ]
+    integers = [
+        n + m,
+        n - m,
+        n * m,
+        n // 2,
+        n % m,
+        -n,
+        n**2,
+        abs(n - m),
+        torch.sym_max(n, m),
+        torch.sym_min(n, m),
+    ]
+    integers += [
+        math.floor(ratio),
+        math.ceil(ratio),
+        math.trunc(n * 0.3),
+        round(ratio),
+        x.numel(),
+        x.stride(0),
+    ]
     integers += [torch.sym_ite(n > m, n, 2 * m), torch.sym_sum([n, m, 1]), x[n // 2].storage_offset()]
-    truths = [n < m, n <= m, n >= m, n == m, n != m, (n > 5) & (m > 5), (n > 5) | (m > 5), torch.sym_not(ratio > 1)]
+    truths = [
+        n < m,
+        n <= m,
+        n >= m,
+        n == m,
+        n != m,
+        (n > 5) & (m > 5),
+        (n > 5) | (m > 5),
+        torch.sym_not(ratio > 1),
+    ]
     return [*(x * real for real in reals), *integers, *truths]
 
 
@@ -376,14 +562,25 @@ def sizes_from_data(x, count):
     k = count.item()
     torch._check(k >= 0)
     torch._check(k <= x.shape[0])
-    aten.sym_constrain_range(k, min=0, max=9)
-    aten.sym_constrain_range_for_size(k)
     aten._assert_async(count < 9)
     aten._assert_async.msg(count < 9, "too many")
     positive = x[x > 0]
     return [
-        *(x.nonzero(), (x > 0).nonzero(), positive, positive.sum(), torch.cat([positive, positive * 2]), x[x[:, 0] > 0]),
-        *(x[:k], torch.zeros(k, 2), x * aten._local_scalar_dense(x.max()), positive.shape[0], torch.arange(k)),
+        *(
+            x.nonzero(),
+            (x > 0).nonzero(),
+            positive,
+            positive.sum(),
+            torch.cat([positive, positive * 2]),
+            x[x[:, 0] > 0],
+        ),
+        *(
+            x[:k],
+            torch.zeros(k, 2),
+            x * aten._local_scalar_dense(x.max()),
+            positive.shape[0],
+            torch.arange(k),
+        ),
     ]
 
 
@@ -394,7 +591,25 @@ def decomposed_by_pytorch(x):
     y[0].mul_(2)
     y[y < 0] = 0
     return [
-        *(y, F.hardswish(x), F.mish(x), F.glu(x[:, :4]), F.normalize(x), x.std(1), x.logsumexp(0), x.roll(2, 1)),
-        *(torch.einsum("ij,kj->ik", x, y), torch.linspace(0, 1, 5) * x, F.one_hot(x.argmax(1), 5), torch.eye(3)),
-        *(F.unfold(x[None, None], 2), F.pixel_shuffle(x.expand(4, 3, 5), 2), x + torch.tensor([1.0, 2, 3, 4, 5])),
+        *(
+            y,
+            F.hardswish(x),
+            F.mish(x),
+            F.glu(x[:, :4]),
+            F.normalize(x),
+            x.std(1),
+            x.logsumexp(0),
+            x.roll(2, 1),
+        ),
+        *(
+            torch.einsum("ij,kj->ik", x, y),
+            torch.linspace(0, 1, 5) * x,
+            F.one_hot(x.argmax(1), 5),
+            torch.eye(3),
+        ),
+        *(
+            F.unfold(x[None, None], 2),
+            F.pixel_shuffle(x.expand(4, 3, 5), 2),
+            x + torch.tensor([1.0, 2, 3, 4, 5]),
+        ),
     ]

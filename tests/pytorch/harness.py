@@ -23,7 +23,13 @@ class Lambda(torch.nn.Module):
 def rand(*shape, dtype=torch.float32, seed=0):
     generator = torch.Generator().manual_seed(seed + sum(shape))
     values = torch.randn(shape, generator=generator)
-    return values > 0 if dtype == torch.bool else values.to(dtype) if dtype.is_floating_point else (values * 5).to(dtype)
+    return (
+        values > 0
+        if dtype == torch.bool
+        else values.to(dtype)
+        if dtype.is_floating_point
+        else (values * 5).to(dtype)
+    )
 
 
 def export(model, args, dynamic=False):
@@ -46,14 +52,21 @@ def assert_close(actual, expected):
             theirs = torch.tensor(theirs, dtype=torch.float64 if isinstance(theirs, float) else None)
         tolerance = TOLERANCES.get(theirs.dtype, 0)
         torch.testing.assert_close(
-            ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True, msg=lambda text: f"output {index}: {text}"
+            ours,
+            theirs,
+            rtol=tolerance,
+            atol=tolerance,
+            equal_nan=True,
+            msg=lambda text: f"output {index}: {text}",
         )
 
 
 def assert_agrees(compiled, model, *args):
     with torch.no_grad():
         expected = [leaf for leaf in tree_leaves(model(*args)) if leaf is not None]
-    assert_close(compiled.run(dict(zip((spec.name for spec in compiled.inputs), tree_leaves(args)))), expected)
+    assert_close(
+        compiled.run(dict(zip((spec.name for spec in compiled.inputs), tree_leaves(args)))), expected
+    )
 
 
 def check(model, *calls, dynamic=True):
@@ -66,5 +79,7 @@ def check(model, *calls, dynamic=True):
 
 def kernels(compiled):
     """The names of the kernels that one call launches, in order."""
-    segments = [i.segment for routine in compiled.exe.routines.values() for i in routine.code if hasattr(i, "segment")]
+    segments = [
+        i.segment for routine in compiled.exe.routines.values() for i in routine.code if hasattr(i, "segment")
+    ]
     return [step.name for segment in segments for step in segment.steps]

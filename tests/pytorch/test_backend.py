@@ -121,5 +121,7 @@ def test_gradients_training_and_unknown_options_are_refused():
     for layer in (nn.Dropout(), nn.BatchNorm1d(4)):
         with pytest.raises(Exception, match="training mode"):
             torch.compile(layer, backend="relax")(x)
+    with pytest.raises(Exception, match=r"cholesky.*\n.*test_backend.py:\d+"):
+        torch.compile(lambda x: torch.linalg.cholesky(x @ x.T), backend="relax")(x)
     with pytest.raises(Exception, match="the one option 'target', not 'speed'"):
         torch.compile(nn.ReLU(), backend="relax", options={"speed": 11})(x)

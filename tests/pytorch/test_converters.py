@@ -4,13 +4,18 @@ import functools
 from pathlib import Path
 
 import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import relax
+from relax.errors import ShapeError
+from relax.runtime import Target
 from relax_frontend_torch import coverage
+from relax_frontend_torch.backend import CompiledGraph
 from relax_frontend_torch.refusals import calls
 from relax_frontend_torch.registry import name_of, own_converters
-from tests.pytorch.cases import CASES
-from tests.pytorch.harness import assert_agrees, export
+from tests.pytorch.cases import CASES, aten
+from tests.pytorch.harness import assert_agrees, assert_close, export, rand
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:tests.pytorch.cases")
 
@@ -29,9 +34,34 @@ def test_the_results_are_those_of_eager_mode(name):
         assert_agrees(compiled, function, *args)
 
 
+def about_sizes(x, count):
+    """`torch.export` replaces these operators by others, but plain tracing keeps them."""
+    k = count.item()
+    aten.sym_constrain_range(k, min=1, max=9)
+    aten.sym_constrain_range_for_size(k)
+    row = x[x.shape[0] // 2]
+    return x * aten.sym_numel(x), x * aten.sym_stride(x, 0), x * aten.sym_storage_offset(row)
+
+
+@functools.cache
+def traced():
+    return make_fx(about_sizes, tracing_mode="symbolic")(rand(4, 6), torch.tensor(3))
+
+
+def test_the_operators_that_only_tracing_gives():
+    graph, args = CompiledGraph(traced(), [], Target(None)), [rand(7, 3), torch.tensor(2)]
+    assert_close(graph(args), about_sizes(*args))
+    with pytest.raises(ShapeError, match="between 1 and 9"):
+        graph([rand(7, 3), torch.tensor(10)])
+
+
 def test_every_converter_of_an_operator_has_a_case():
-    called = {name_of(node.target) for name in CASES for node in calls(program(name).graph_module)}
-    assert {name for name in own_converters() if name.startswith(("aten.", "prims."))} - called == set()
+    modules = [traced(), *(program(name).graph_module for name in CASES)]
+    called = {name_of(node.target) for module in modules for node in calls(module)}
+    untested = [
+        name for name in own_converters() if name.startswith(("aten.", "prims.")) and name not in called
+    ]
+    assert not untested, ", ".join(untested)
 
 
 def test_the_docs_state_the_share_of_core_aten():

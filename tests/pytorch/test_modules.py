@@ -25,14 +25,18 @@ class Clamped(nn.Module):
 class Network(nn.Module):
     def __init__(self):
         super().__init__()
-        self.features = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2))
+        self.features = nn.Sequential(
+            nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2)
+        )
         self.head = nn.Sequential(nn.Dropout(), nn.Linear(4, 6))
 
     def forward(self, image):
         x = self.features(image)
         x = x.view(x.size(0), 4, x.size(2) * x.size(3)).transpose(1, 2)
         first, second = self.head(x / x.size(1) ** 0.5).chunk(2, -1)
-        return F.softmax(first, -1) * 0.5, (second + torch.arange(x.size(1), dtype=torch.float32)[:, None]).mean(1)
+        return F.softmax(first, -1) * 0.5, (
+            second + torch.arange(x.size(1), dtype=torch.float32)[:, None]
+        ).mean(1)
 
 
 def reloaded(script, folder):
@@ -80,7 +84,9 @@ def test_loops_and_defaults_of_a_script_in_a_file(tmp_path):
             return torch.cat(parts)
 
     torch.jit.script(Looping()).save(tmp_path / "loop.pt")
-    assert_agrees(relax.compile(tmp_path / "loop.pt", input_info=[((None,), "int32")]), Looping(), rand(4).int())
+    assert_agrees(
+        relax.compile(tmp_path / "loop.pt", input_info=[((None,), "int32")]), Looping(), rand(4).int()
+    )
 
 
 def test_entries_may_be_named_or_examples():

@@ -91,7 +91,9 @@ def test_a_compiled_model_keeps_the_weights_that_it_was_built_with(target):
 def test_main_returns_a_tuple_unless_it_is_unwrapped():
     program = export(torch.neg, (rand(2),))
     assert isinstance(from_exported_program(program)["main"].ret_ty, ir.TupleType)
-    assert isinstance(from_exported_program(program, unwrap_unit_return_tuple=True)["main"].ret_ty, ir.TensorType)
+    assert isinstance(
+        from_exported_program(program, unwrap_unit_return_tuple=True)["main"].ret_ty, ir.TensorType
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -131,7 +133,9 @@ def test_cond_on_data_and_on_sizes():
 def test_while_loop():
     def halve(x):
         limit = x.min()
-        return torch.while_loop(lambda n, y: y.max() > limit, lambda n, y: (n + 1, y / 2), (torch.tensor(0), x))
+        return torch.while_loop(
+            lambda n, y: y.max() > limit, lambda n, y: (n + 1, y / 2), (torch.tensor(0), x)
+        )
 
     check(halve, (torch.tensor([1.0, 40.0]),), (torch.tensor([3.0, 3.0, 3.0]),), (torch.tensor([1, 1e9]),))
 
@@ -150,21 +154,31 @@ def test_checks_of_the_model_and_bad_indices_fail_the_run():
 
 
 def test_all_unsupported_operators_are_listed_with_their_lines():
-    def function(x):
-        y = torch.linalg.cholesky(x)
-        z = torch.rand_like(x)
-        return y + z, torch.fft.rfft(x).real
+    class Exotic(nn.Module):
+        def forward(self, x):
+            y = torch.linalg.cholesky(x)
+            z = torch.rand_like(x)
+            return y + z, torch.fft.rfft(x).real
 
     with pytest.raises(UnsupportedError) as caught:
-        relax.compile(export(function, (torch.eye(3),)))
-    first = function.__code__.co_firstlineno
-    for name, line, code in (("cholesky", 1, "y = torch.linalg"), ("random", 2, "z = torch.rand"), ("fft", 3, "return y")):
+        relax.compile(export(Exotic(), (torch.eye(3),)))
+    first = Exotic.forward.__code__.co_firstlineno
+    for name, line, code in (
+        ("cholesky", 1, "y = torch.linalg"),
+        ("random", 2, "z = torch.rand"),
+        ("fft", 3, "return y"),
+    ):
         assert re.search(rf"{name}.*\n +at .*test_programs.py:{first + line} `{code}", str(caught.value))
 
 
 @pytest.mark.parametrize(
     "layer",
-    [nn.Dropout(), nn.BatchNorm1d(4), nn.InstanceNorm1d(4, track_running_stats=True), nn.MultiheadAttention(4, 2, 0.1)],
+    [
+        nn.Dropout(),
+        nn.BatchNorm1d(4),
+        nn.InstanceNorm1d(4, track_running_stats=True),
+        nn.MultiheadAttention(4, 2, 0.1),
+    ],
     ids=lambda layer: type(layer).__name__,
 )
 def test_training_mode_is_refused(layer):
@@ -208,14 +222,19 @@ def test_a_plugin_converts_a_custom_operator():
 
 def test_the_command_line_runs_a_saved_program(tmp_path, capsys):
     torch.export.save(export(nn.Linear(4, 5), (rand(3, 4),), ({0: Dim("n")},)), tmp_path / "layer.pt2")
-    assert not main(["run", str(tmp_path / "layer.pt2"), "--dim", "input_dim0=7"])
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", str(tmp_path / "layer.pt2"), "--dim", "input_dim0=7"])
     assert re.search(r"7\D+5", capsys.readouterr().out)
 
 
 def test_files_and_objects_that_hold_no_program(tmp_path):
     (tmp_path / "text.pt2").write_text("not an archive")
     torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "weights.pt")
-    for name, message in (("text.pt2", "damaged"), ("weights.pt", "holds no graph"), ("none.pt2", "not exist")):
+    for name, message in (
+        ("text.pt2", "damaged"),
+        ("weights.pt", "holds no graph"),
+        ("none.pt2", "not exist"),
+    ):
         with pytest.raises(ModelError, match=message):
             relax.compile(tmp_path / name)
     with pytest.raises(InputError, match="input_info"):

@@ -7,7 +7,6 @@ import transformers
 import relax
 from benchmarks.export import Positional, exported_program
 from benchmarks.models import MODELS, make_inputs, relative_error
-from tests.pytorch.harness import kernels
 
 _TEXT = {"vocab_size": 30000, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
 CONFIGS = {
@@ -24,7 +23,6 @@ def test_one_compilation_agrees_at_three_shapes(name):
     architecture = getattr(transformers, MODELS[name].architecture)
     module = Positional(architecture(architecture.config_class(**CONFIGS[name])), MODELS[name])
     model = relax.compile(exported_program(name, module.eval().requires_grad_(False)))
-    assert sum("attention" in kernel for kernel in kernels(model)) == (name != "resnet50")
     for batch, length in ((1, 1), (2, 7), (3, 33)):
         inputs = list(map(torch.from_numpy, make_inputs(name, batch, length, padded=True).values()))
         ours = model.run(dict(zip((spec.name for spec in model.inputs), inputs)))

@@ -95,7 +95,17 @@ def _evaluate(node: ast.expr, arguments: Mapping[str, Any]) -> Any:
     raise KeyError(ast.unparse(node))
 
 
-def guard_checks(program: ExportedProgram, leaves: Sequence[Any]) -> Iterator[Check]:
+def _as_traced(program: ExportedProgram, sizes: Sizes) -> dict[sym.Var, sym.Dim]:
+    """A substitution that raises each symbol to the least value that PyTorch reckoned with."""
+    least = {symbol: limits.lower for symbol, limits in program.range_constraints.items()}
+    return {
+        var: var + max(int(least[symbol]), 2)
+        for symbol, var in sizes.known.items()
+        if isinstance(var, sym.Var) and not var.signed and symbol in least and least[symbol].is_Integer
+    }
+
+
+def guard_checks(program: ExportedProgram, leaves: Sequence[Any], sizes: Sizes) -> Iterator[Check]:
     """The outcomes of the model's own branches on sizes. `leaves` are the values of its flattened inputs."""
     guards = [code for code in program._guards_code if not re.search(r"\.(stride|storage_offset)\(", code)]
     arguments = _arguments(program, leaves) if guards else {}
@@ -106,4 +116,6 @@ def guard_checks(program: ExportedProgram, leaves: Sequence[Any]) -> Iterator[Ch
         except (LookupError, AttributeError, TypeError, SyntaxError):
             warnings.warn(f"the program is valid only where {text}, which Relax cannot check", stacklevel=2)
         else:
-            yield cond, f"the shapes are outside what was exported, which needs {text}"
+            # What only a size of 1 can break comes from PyTorch's reasoning about strides.
+            if sym.substitute_cond(cond, _as_traced(program, sizes)) is not True:
+                yield cond, f"the shapes are outside what was exported, which needs {text}"

@@ -24,11 +24,20 @@ def _is_plain(operator: Any) -> bool:
     )
 
 
+def _updates_statistics(operator: Any) -> bool:
+    return name_of(operator) in (
+        "aten._native_batch_norm_legit_functional",
+        "aten._batch_norm_with_update_functional",
+    )
+
+
 @functools.cache
 def _everything() -> dict[Any, Callable[..., Any]]:
     """The rewrites into Core ATen, and the reference implementations of other operators."""
     references = {operator: rule for operator, rule in decomposition_table.items() if _is_plain(operator)}
-    return {**references, **torch.export.default_decompositions().materialize()}
+    rules = {**references, **torch.export.default_decompositions().materialize()}
+    # Left whole, a norm that updates its statistics is recognised as training.
+    return {operator: rule for operator, rule in rules.items() if not _updates_statistics(operator)}
 
 
 def rewrites(supported: Container[str]) -> dict[Any, Callable[..., Any]]:

@@ -65,7 +65,7 @@ def _output_names(program: ExportedProgram, count: int) -> list[str]:
     if spec is not None and spec.num_leaves == count:
         for path, index in pytree.tree_flatten_with_path(pytree.tree_unflatten(range(count), spec))[0]:
             if path and isinstance(index, int):
-                steps = [str(*vars(key).values()) for key in path]
+                steps = [str(key).strip("[].'") for key in path]
                 paths[index] = "output" * steps[0].isdigit() + ".".join(steps)
     return paths
 
@@ -112,7 +112,7 @@ def import_program(
         leaves = [values[node] for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
         checks = (
             *range_checks(original, list(inputs.values()), translator.sizes),
-            *guard_checks(original, leaves),
+            *guard_checks(original, leaves, translator.sizes),
         )
         for cond, message in checks:
             require(translator.emitter, cond, message)

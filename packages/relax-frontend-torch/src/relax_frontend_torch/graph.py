@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ class Translator:
         tensors = list(map(as_tensor, results))
         return self.emitter.close(self.emitter.emit_output(tensors[0] if bare else ir.Tuple(tensors)))
 
-    def module(self, params: Sequence[ir.Var], body: ir.SeqExpr, **attrs: Any) -> ir.IRModule:
+    def module(self, params: Sequence[ir.Var], body: ir.SeqExpr, /, **attrs: Any) -> ir.IRModule:
         main = normal_function(params, body, None, True, {"global_symbol": "main", **attrs})
         return ir.IRModule({**self.emitter.functions, "main": ir.remove_unused(main)})
 
@@ -104,7 +104,7 @@ class Translator:
                 if node.op == "get_attr":
                     found = attrgetter(node.target)(module)
                     values[node] = self.constant(found) if isinstance(found, torch.Tensor) else found
-                elif node.op == "call_function":
+                elif node.op == "call_function" and (node.users or node.target is not getitem):
                     values[node] = self._call(node, values)
             return torch.fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
         finally:
@@ -119,7 +119,8 @@ class Translator:
             result = self.converters[name](node, *given)
             if isinstance(node.recorded, list | tuple):
                 # Results that nobody reads, such as the indices of a pooling, are never worked out.
-                used = {user.args[1] if user.name.startswith("getitem") else None for user in source.users}
+                users = [user for user in source.users if user.users or user.target is not getitem]
+                used = {user.args[1] if user.target is getitem else None for user in users}
                 return [
                     self.settle(node, part, recorded) if used & {index, None} else None
                     for index, (part, recorded) in enumerate(zip(result, node.recorded))

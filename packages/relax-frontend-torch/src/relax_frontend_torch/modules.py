@@ -49,9 +49,7 @@ def _declared(entry: Any, name: str) -> _Declared:
         case [[*shape], dtype]:
             pass
         case _:
-            raise InputError(
-                f'an entry of input_info looks like (("batch", 768), "float32"), not {entry!r}'
-            )
+            raise InputError(f'an entry of input_info looks like (("batch", 768), "float32"), not {entry!r}')
     sizes = tuple(_size(size, f"{name}_dim{axis}") for axis, size in enumerate(shape))
     return _Declared(
         name, sizes, dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtypes.canonical(dtype)

@@ -11,7 +11,7 @@ from relax_frontend_torch.registry import converts
 
 
 @converts(
-    "alias clone contiguous detach lift_fresh lift_fresh_copy alias_copy detach_copy _to_copy "
+    "alias clone contiguous detach detach_ lift_fresh_copy alias_copy detach_copy _to_copy "
     "to.dtype to.device to.dtype_layout to.other type_as"
 )
 @converts("convert_element_type", "prims")

@@ -47,7 +47,7 @@ def _number(names: str, exact: Callable[..., Any] | None, real: Callable[..., An
 
 for _name in ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", "lt", "le", "gt", "ge"):
     _number(_name, getattr(operator, _name), getattr(operator, _name))
-for _name in ("floor", "ceil", "trunc", "round"):
+for _name in ("floor", "ceil", "trunc"):
     _number(_name, lambda x: x, getattr(op, _name))
 for _name in ("sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan"):
     _number(f"{_name} sym_{_name} _sym_{_name}", None, getattr(op, _name))
@@ -60,6 +60,14 @@ _number("sym_max max", sym.maximum, op.maximum)
 _number("sym_min min", sym.minimum, op.minimum)
 _number("truediv", None, op.divide)
 _number("pow", lambda a, b: a**b if isinstance(b, int) and b >= 0 else NotImplemented, op.power)
+
+
+@converts("round", "python")
+def round_number(node: Node, x: Scalar, digits: int | None = None) -> Scalar:
+    if digits is not None:
+        raise UnsupportedError("a number that is known only at run time cannot be rounded to decimal digits")
+    return _result(node, op.round(cast(x, "float64")))
+
 
 converts("and_", "python")(lambda node, a, b: sym.all_of(map(_truth, (a, b))))
 converts("or_", "python")(lambda node, a, b: sym.any_of(map(_truth, (a, b))))

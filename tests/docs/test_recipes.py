@@ -1,0 +1,22 @@
+"""Runs the recipes for JAX and TensorFlow, each in a process of its own: `nox --session frameworks`."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from tests.docs.test_pages import BLOCK, ROOT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("converter", ["jax2onnx", "tf2onnx"])
+def test_the_recipe_agrees_with_its_framework(converter, tmp_path):
+    if importlib.util.find_spec(converter) is None:
+        pytest.skip(f"{converter} is not installed")
+    page = (ROOT / "docs/jax-and-tensorflow.md").read_text(encoding="utf-8")
+    (code,) = [block["code"] for block in BLOCK.finditer(page) if converter in block["code"]]
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
