@@ -40,4 +40,6 @@ Dims = Annotated[
     ),
 ]
 Seed = Annotated[int, typer.Option("--seed", min=0, metavar="N", help="Seed of the random inputs.")]
+Warmup = Annotated[int, typer.Option("--warmup", min=0, metavar="N", help="Calls before measuring.")]
+ProfiledRuns = Annotated[int, typer.Option("--runs", min=1, metavar="N", help="Calls to measure.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -3,10 +3,13 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
+
+from relax.errors import InputError
 
 Record = dict[str, Any]
 
@@ -16,6 +19,14 @@ _UNLIMITED_WIDTH = 100_000
 
 def note(message: str) -> None:
     print(message, file=sys.stderr)
+
+
+def check_destination(path: Path, *endings: str) -> None:
+    """Refuse, before any long work, a file that a command could not or should not write."""
+    if path.suffix not in endings:
+        raise InputError(f"the output file {path} must end in {' or '.join(endings)}")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def print_json(result: object) -> None:

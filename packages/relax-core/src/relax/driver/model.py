@@ -13,6 +13,7 @@ from relax.driver.narrow import from_patterns, to_patterns
 from relax.errors import InputError
 from relax.op.core import fields_of
 from relax.plugins import suggestion
+from relax.profiling import Profile
 from relax.runtime import Device, Executable, VirtualMachine
 
 
@@ -107,18 +108,27 @@ class Model:
             if (results := self.vm.direct(self._name)(args)) is not None:
                 return results
         elif self._narrow_inputs:
-            args = [
-                *map(to_patterns, args, self._narrow_inputs, self._names),
-                *args[len(self._narrow_inputs) :],
-            ]
+            args = self._as_patterns(args)
         result = self.vm.call(self._name, args)
         outputs = [self._host(value) for value in (result if self._several else [result])]
         return list(map(from_patterns, outputs, self._narrow_outputs)) if self._narrow_outputs else outputs
+
+    def _as_patterns(self, args: Sequence[Any]) -> list[Any]:
+        narrow = self._narrow_inputs or ()
+        return [*map(to_patterns, args, narrow, self._names), *args[len(narrow) :]]
 
     def _host(self, value: Any) -> Any:
         if type(value) is tuple:
             return list(map(self._host, value))
         return self.vm.runner.to_host(value) if self.vm.runner.is_tensor(value) else value
+
+    def profile(self, inputs: Mapping[str, Any], *, runs: int = 10, warmup: int = 3) -> Profile:
+        """Time each kernel over `runs` calls on `inputs` by name."""
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"profile takes a dict of inputs by name, not {type(inputs).__name__}")
+        return self.vm.profile(
+            self._name, *self._as_patterns(self._ordered(inputs)), runs=runs, warmup=warmup
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.rlx` file, which `relax.load` opens without compiling."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -14,6 +15,7 @@ from relax.lowering.tracing import is_concrete, kernel_of, kernel_operands, kern
 from relax.op.core import CALL_TIR, CHECK_SIZES, SHAPE_OF, checked_condition, fields_of
 from relax.op.definition import Operator
 from relax.op.external import INVOKE_CLOSURE, INVOKE_PURE_CLOSURE
+from relax.profiling.work import work_of
 from relax.runtime import program as vm
 from relax.runtime.builtins import BUILTINS
 from relax.runtime.executable import Executable
@@ -45,6 +47,7 @@ class _Module:
         self._numbers: dict[object, tuple[int, Array]] = {}
         self._bare: dict[te.PrimFunc, tuple[te.PrimFunc, list[sym.Var]]] = {}
         self._distinct: dict[str, te.PrimFunc] = {}
+        self.work = functools.cache(work_of)
 
     def weight(self, array: Array) -> vm.Weight:
         key = array_identity(array)
@@ -343,9 +346,9 @@ class _Function:
             buffers.append(Buffer(source, shapes[choice], declared[choice].dtype))
         buffers += [Buffer(None, (sym.substitute(size, renamed),), "uint8") for size in launch.workspace]
         scalars = tuple(sym.substitute(dim, renamed) for dim in launch.scalars)
-        segment.add(
-            vm.Step(name, launch.kernel, (), len(launch.inputs), len(func.outputs), scalars, origin), buffers
-        )
+        work = self.module.work(bare).substitute(renamed)
+        step = vm.Step(name, launch.kernel, (), len(launch.inputs), len(func.outputs), scalars, origin, *work)
+        segment.add(step, buffers)
 
 
 def _label(call: ir.Call, var: ir.Var) -> str:

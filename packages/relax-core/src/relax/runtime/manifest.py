@@ -40,7 +40,10 @@ RECORDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "function": (vm.FunctionRef, ("name", "extern")),
     # Runs of kernels
     "segment": (vm.Segment, ("symbols", "guards", "inputs", "outputs", "slots", "steps")),
-    "step": (vm.Step, ("name", "kernel", "buffers", "inputs", "outputs", "scalars", "origin")),
+    "step": (
+        vm.Step,
+        ("name", "kernel", "buffers", "inputs", "outputs", "scalars", "origin", "flops", "traffic"),
+    ),
     "place": (vm.Place, ("kind", "index", "shape", "dtype")),
     "guard": (te.Guard, ("cond", "message")),
     "condition": (sym.Cond, ("op", "a", "b")),

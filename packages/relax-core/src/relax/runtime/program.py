@@ -86,6 +86,9 @@ class Step:
     outputs: int
     scalars: tuple[Dim, ...]
     origin: tuple[str, ...] = ()
+    flops: Dim | None = None
+    traffic: Dim | None = None
+    """For profiles: the operations that it needs and the bytes that it reads and writes, where known."""
 
     @property
     def label(self) -> str:

@@ -96,7 +96,12 @@ class OpenSegment:
         dims = {
             dim
             for step in steps
-            for dim in (*step.scalars, *(d for place in step.buffers for d in place.shape))
+            for dim in (
+                *step.scalars,
+                step.flops,
+                step.traffic,
+                *(d for place in step.buffers for d in place.shape),
+            )
         }
         symbols = sym.free_vars(*dims).union(
             *(cond.vars for cond in self.guards), *(s.ty.symbols for s in escaping)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from relax.runtime.matching import match
 from relax.runtime.sizes import Sizer, Sizes
 from relax.runtime.target import Device, Observer, Runner, Target
 from relax.runtime.values import Closure, ShapeTuple, Tensor, to_vm
+
+if TYPE_CHECKING:
+    from relax.profiling import Profile
 
 _DEEPEST = 1_000_000
 """How deep calls may nest, so that endless recursion is an error before memory runs out."""
@@ -86,6 +89,13 @@ class VirtualMachine:
     def __getitem__(self, name: str) -> Callable[..., Any]:
         self.routine(name)
         return lambda *args: self.to_python(self.call(name, args))
+
+    def profile(self, *args: Any, runs: int = 10, warmup: int = 3) -> Profile:
+        """Time each kernel over `runs` calls of "main", or of the function that a first string names."""
+        from relax.runtime.profiler import profile
+
+        name, *inputs = args if args and isinstance(args[0], str) else ("main", *args)
+        return profile(self, name, inputs, runs, warmup)
 
     def set_instrument(self, callback: Callable[..., Any] | None) -> None:
         """Call `callback(func, name, before_run, result, *args)` before and after each kernel and builtin.

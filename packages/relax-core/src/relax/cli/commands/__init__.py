@@ -1,10 +1,11 @@
 """The subcommands, one to a file. A function's name, parameters and docstring make its command."""
 
-from relax.cli.commands import bench, check, compile, export, inspect, passes, plugins, run
+from relax.cli.commands import bench, check, compile, export, inspect, passes, plugins, profile, run
 
 COMMANDS = (
     run.run,
     bench.bench,
+    profile.profile,
     check.check,
     compile.compile,
     export.export,

@@ -23,7 +23,7 @@ def bench(
     runs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Measure this many calls, however long it takes.")
     ] = None,
-    warmup: Annotated[int, typer.Option(min=0, metavar="N", help="Calls before measuring.")] = 3,
+    warmup: options.Warmup = 3,
     seed: options.Seed = 0,
     target: options.Target = None,
     threads: options.Threads = None,

@@ -9,7 +9,6 @@ from rich.filesize import decimal
 
 from relax import driver
 from relax.cli import options, output, progress
-from relax.errors import InputError
 
 
 def compile(
@@ -23,10 +22,7 @@ def compile(
 ) -> None:
     """Compile a model to a .rlx file, which loads without compiling."""
     destination = destination or Path(f"{model.stem}.rlx")
-    if destination.suffix != ".rlx":
-        raise InputError(f"the output file {destination} must end in .rlx")
-    if not destination.parent.is_dir():
-        raise InputError(f"cannot write {destination}: there is no folder {destination.parent}")
+    output.check_destination(destination, ".rlx")
     with progress.compiling(model.name):
         started = time.perf_counter()
         compiled = driver.compile(model, target=target)

@@ -1,0 +1,49 @@
+"""`relax profile`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from relax.cli import options, output, progress, session
+from relax.runtime.files import replacing
+
+
+def profile(
+    model: options.ModelPath,
+    files: options.InputFiles = None,
+    dims: options.Dims = None,
+    runs: options.ProfiledRuns = 10,
+    warmup: options.Warmup = 3,
+    top: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Give rows to the N slowest kernels only.")
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="Also write a Chrome trace, for Perfetto.")
+    ] = None,
+    seed: options.Seed = 0,
+    target: options.Target = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show the time that each kernel of a model takes."""
+    if trace is not None:
+        output.check_destination(trace, ".json")
+    ready = session.start(model, files=files, dims=dims, seed=seed, target=target, threads=threads)
+    with progress.activity(f"Timing {model.name}", animated=False):
+        measured = ready.model.profile(ready.inputs, runs=runs, warmup=warmup)
+    if trace is not None:
+        with replacing(trace) as file:
+            file.write(json.dumps(measured.chrome_trace()).encode())
+
+    record = ready.record()
+    if as_json:
+        output.print_json(record | measured.to_json())
+        return
+    output.print_tensors("input", record["inputs"])
+    print(f"\n{measured.table(top)}\n")
+    print(f"{ready.readiness()}. Medians of {runs} calls; threads: {measured.threads}.", end=" ")
+    print(f"A call took {output.duration_text(measured.seconds)} while it was profiled.")
+    if trace is not None:
+        print(f"Wrote the trace to {trace}.")

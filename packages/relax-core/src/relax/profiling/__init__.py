@@ -1,0 +1,5 @@
+"""What `vm.profile` returns, and the counts of work behind its rates."""
+
+from relax.profiling.profile import Call, KernelTotal, Profile, Run
+
+__all__ = ["Call", "KernelTotal", "Profile", "Run"]
