@@ -1,0 +1,119 @@
+"""From a file on disk to a first result, and the memory of a running model: `python -m benchmarks.loading`.
+
+Relax opens a `.rlx` file, and ONNX Runtime starts a session on the ONNX file. The status is 1 unless Relax
+takes at most half the time and no more memory, and `import relax` at most twice as long as `import numpy`.
+"""
+
+import argparse
+import importlib
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.engines import Job, Run, load_onnxruntime
+from benchmarks.models import MODELS, make_inputs, model_path, relative_error
+from benchmarks.workloads import select
+
+_CALLS = 5
+_COLUMNS = ("imports, s", "load, s", "first run, s", "load and first run, s", "memory, MB", "peak, MB")
+
+
+def _load_saved(job: Job) -> Run:
+    import relax
+
+    return relax.load(job.path).run
+
+
+_ENGINES = {
+    "relax": (_load_saved, ("relax.driver", "relax_target_llvm.backend")),
+    "onnxruntime": (load_onnxruntime, ("onnxruntime",)),
+}
+
+
+def _megabytes(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+
+
+def _measure(engine: str, job: Job) -> tuple[list[float], list]:
+    """The figures of `_COLUMNS`, and the outputs. Resident memory includes the mapped weights."""
+    load, libraries = _ENGINES[engine]
+    os.environ["RELAX_NUM_THREADS"] = str(job.threads)
+    start = time.perf_counter()
+    for library in libraries:
+        importlib.import_module(library)
+    imported, empty = time.perf_counter(), _megabytes("VmRSS")
+    run = load(job)
+    loaded = time.perf_counter()
+    outputs = run(job.inputs)
+    answered = time.perf_counter()
+    for _ in range(_CALLS):
+        run(job.inputs)
+    seconds = [imported - start, loaded - imported, answered - loaded, answered - imported]
+    return [*seconds, _megabytes("VmRSS") - empty, _megabytes("VmHWM") - empty], outputs
+
+
+def _import_seconds(module: str, rounds: int) -> float:
+    program = f"import time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)"
+    return statistics.median(
+        float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(rounds)
+    )
+
+
+def _figures(job: Job, rounds: int) -> dict[str, list[float]]:
+    """Medians over new processes. An extra first round brings the files into the page cache."""
+    samples: dict[str, list[list[float]]] = {engine: [] for engine in _ENGINES}
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = {"relax": replace(job, path=Path(folder, "model.rlx")), "onnxruntime": job}
+        command = [sys.executable, "-m", "relax", "compile", job.path, "-o", jobs["relax"].path]
+        subprocess.run(command, check=True, stdout=sys.stderr.fileno())
+        for _ in range(1 + rounds):
+            answers = []
+            for engine in _ENGINES:
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                    figures, outputs = process.submit(_measure, engine, jobs[engine]).result()
+                samples[engine].append(figures)
+                answers.append(outputs)
+            if (error := relative_error(*answers)) > MODELS[job.model].tolerance:
+                sys.exit(f"the outputs differ by {error:.1e}")
+    return {engine: list(map(statistics.median, zip(*rows[1:]))) for engine, rows in samples.items()}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.loading", description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["bert:1x128"], help="as for `python -m benchmarks`")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if min(options.threads, options.rounds) < 1:
+        parser.error("--threads and --rounds must be positive")
+    try:
+        workloads = select(options.workloads)
+    except ValueError as error:
+        parser.error(str(error))
+
+    met = True
+    for workload in workloads:
+        inputs = make_inputs(workload.model, workload.batch, workload.length)
+        rows = _figures(
+            Job(workload.model, model_path(workload.model), inputs, options.threads), options.rounds
+        )
+        rows["ratio"] = ratios = [ours / theirs for ours, theirs in zip(*rows.values())]
+        print(f"| {workload.name} | {' | '.join(_COLUMNS)} |\n{'|---' * (1 + len(_COLUMNS))}|")
+        for name, figures in rows.items():
+            print(f"| {name} | {' | '.join(f'{figure:.3g}' for figure in figures)} |")
+        print(flush=True)
+        met &= ratios[3] <= 0.5 and ratios[4] <= 1
+    ours, theirs = (_import_seconds(module, options.rounds) for module in ("relax", "numpy"))
+    print(f"`import relax` takes {ours * 1e3:.1f} ms, and `import numpy` {theirs * 1e3:.1f} ms.")
+    return int(not met or ours > 2 * theirs)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
