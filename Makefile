@@ -2,13 +2,14 @@
 PYTHON ?= python3
 ARGS ?=
 NOX := .nox/launcher/bin/nox
+SESSIONS := demo bench loading models stress aarch64 dask dist matrix
 
-.PHONY: test demo bench models clean
+.PHONY: test clean $(SESSIONS)
 
 test: $(NOX)
 	$(NOX) --session check -- $(ARGS)
 
-demo bench models: $(NOX)
+$(SESSIONS): $(NOX)
 	$(NOX) --session $@ -- $(ARGS)
 
 clean:

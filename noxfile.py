@@ -1,6 +1,9 @@
 """The project's tasks. `make` installs nox and calls these; arguments after `--` go to the main tool."""
 
 import hashlib
+import re
+import shutil
+import tempfile
 from pathlib import Path
 
 import nox
@@ -10,6 +13,9 @@ nox.options.reuse_venv = "yes"
 nox.options.sessions = ["check"]
 
 PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.toml"))
+PYTHONS = ("3.11", "3.12", "3.13")
+DIST = Path("dist").resolve()
+SMOKE_TEST = Path("tests/workspace/smoke.py").resolve()
 
 
 def install(session: nox.Session, *groups: str, packages: list[Path] = PACKAGES) -> None:
@@ -43,7 +49,7 @@ def check(session: nox.Session) -> None:
 def models(session: nox.Session) -> None:
     """The tests on real models, which download and export several gigabytes on first use."""
     install(session, "test", "bench")
-    session.run("pytest", "-m", "slow", "tests/models", *session.posargs)
+    session.run("pytest", "-m", "slow", "tests/models", "tests/docs", *session.posargs)
 
 
 @nox.session
@@ -74,3 +80,96 @@ def demo(session: nox.Session) -> None:
     needed = ("relax-core", "relax-patterns", "relax-frontend-onnx", "target-llvm")
     install(session, "demo", packages=[Path("packages", name) for name in needed])
     session.run("python", "examples/demo.py", *session.posargs)
+
+
+@nox.session
+def stress(session: nox.Session) -> None:
+    """Many threads, forks, compiles, damaged files and random programs."""
+    install(session, "test")
+    tests = ("tests/deploy/test_stress.py", "tests/transform")
+    session.run("pytest", "-m", "slow", "-rP", *tests, *session.posargs)
+
+
+@nox.session
+def aarch64(session: nox.Session) -> None:
+    """Models exported for AArch64, run under qemu-user."""
+    if not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")):
+        session.error("this needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross")
+    install(session, "test")
+    session.run("pytest", "-m", "slow", "tests/deploy/test_aarch64.py", *session.posargs)
+
+
+@nox.session
+def dask(session: nox.Session) -> None:
+    """Batch inference on a local Dask cluster."""
+    install(session, "test", "dask")
+    session.run("pytest", "-m", "slow", "tests/deploy/test_dask.py", *session.posargs)
+
+
+@nox.session
+def loading(session: nox.Session) -> None:
+    """The time from a saved file to a first result, and a running model's memory, against ONNX Runtime."""
+    install(session, "bench")
+    session.run("python", "-m", "benchmarks.loading", *session.posargs)
+
+
+@nox.session
+def dist(session: nox.Session) -> None:
+    """Build each package's source archive, and its wheel from that, into dist/."""
+    session.install("build", "hatchling")
+    for old in DIST.glob("relax_*"):
+        old.unlink()
+    for package in PACKAGES:
+        session.run("python", "-m", "build", "--no-isolation", "--outdir", DIST, package, silent=True)
+
+
+def _projects() -> dict[str, dict]:
+    projects = (nox.project.load_toml(package / "pyproject.toml")["project"] for package in PACKAGES)
+    return {project["name"]: project for project in projects}
+
+
+def _outside_requirements(requirements: list[str]) -> list[str]:
+    """`requirements`, with each of our packages replaced by what it needs."""
+    projects, found = _projects(), []
+    for requirement in requirements:
+        ours = projects.get(re.match(r"[\w-]+", requirement)[0])
+        found += _outside_requirements(ours["dependencies"]) if ours else [requirement]
+    return found
+
+
+def _try_install(session: nox.Session, requirement: str, extras: list[str]) -> None:
+    """Install into a new environment outside the checkout, and run the smoke test there.
+
+    Other projects' wheels are fetched first. The install then runs with no index, where a stranger could
+    publish under our names.
+    """
+    offered = _projects()["relax-core"]["optional-dependencies"]
+    needs = _outside_requirements(["relax-core", *(name for extra in extras for name in offered[extra])])
+    pins = nox.project.dependency_groups(nox.project.load_toml("pyproject.toml"), "references")
+    needs += [pin for pin in pins if pin.startswith("torch") and "torch" in extras]
+    wheels = Path(session.virtualenv.location, "wheels").resolve()
+    session.run("pip", "wheel", "--wheel-dir", wheels, "hatchling", *needs, silent=True)
+    with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
+        session.run("python", "-m", "venv", "--without-pip", "env")
+        python, clean = Path(scratch, "env", "bin", "python"), {"PYTHONPATH": None}
+        offline = ["--no-index", "--no-compile", "--find-links", wheels, "--find-links", DIST]
+        session.run("pip", "--python", python, "install", *offline, requirement, env=clean, silent=True)
+        session.run(python, shutil.copy(SMOKE_TEST, scratch), *extras, env=clean, external=True)
+
+
+@nox.session(python=PYTHONS, requires=["dist"])
+def matrix(session: nox.Session) -> None:
+    """Core alone, with each plugin and with all, from wheels and from git. Name some after `--`."""
+    plugins = [extra for extra in _projects()["relax-core"]["optional-dependencies"] if extra != "all"]
+    choices = {
+        "core": ("relax-core", []),
+        **{extra: (f"relax-core[{extra}]", [extra]) for extra in plugins},
+        "llvm,onnx": ("relax-core[llvm,onnx]", ["llvm", "onnx"]),
+        "git": (f"relax-workspace[llvm,onnx] @ git+{Path.cwd().as_uri()}", ["llvm", "onnx"]),
+        "all": ("relax-core[all]", plugins),
+    }
+    if unknown := set(session.posargs) - set(choices):
+        session.error(f"{', '.join(unknown)}: choose among {' '.join(choices)}")
+    session.install("pip>=23")
+    for choice in session.posargs or choices:
+        _try_install(session, *choices[choice])
