@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx.parser
@@ -296,3 +297,12 @@ def test_what_cannot_be_exported(tmp_path):
     with pytest.raises(InputError, match="takes a folder"):
         model.export_library(tmp_path / "model.so")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_program_in_the_manual(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text(encoding="utf-8")
+    (tmp_path / "main.c").write_text(manual.split("```c\n")[1].split("```")[0])
+    x = relax.var("x", ("n", 4))
+    exported(relax.Function([x], relax.nn.relu(x)), tmp_path / "build", "tiny")
+    subprocess.run(["cc", "-Ibuild", "main.c", "build/tiny.o", "-lpthread", "-lm"], cwd=tmp_path, check=True)
+    assert subprocess.check_output([tmp_path / "a.out"], cwd=tmp_path) == b"2 rows, starting with 1\n"

@@ -251,3 +251,9 @@ def test_the_format_covers_the_program():
     for cls in filter(dataclasses.is_dataclass, classes):
         assert records.get(cls) == tuple(field.name for field in dataclasses.fields(cls)), cls
     assert [*inspect.signature(relax.Executable).parameters] == ["target", "routines", "constants", "code"]
+
+
+def test_the_manual_specifies_every_record():
+    manual = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text(encoding="utf-8")
+    for kind, (_, fields) in manifest.RECORDS.items():
+        assert f"| `{kind}` | {', '.join(f'`{field}`' for field in fields) or 'none'} |" in manual

@@ -1,4 +1,4 @@
-"""Runs the Python examples of the README and of every page under docs/.
+"""Runs the Python examples of the READMEs, of CONTRIBUTING.md and of every page under docs/.
 
 A page's `python` blocks run in order as one program, in an empty folder. A comment on the line before a
 block changes how it is treated:
@@ -17,6 +17,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^(?:<!-- (?P<mark>[^\n]*) -->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```$", re.M | re.S)
+PAGES = [
+    path for pattern in ("*.md", "packages/*/*.md", "docs/**/*.md") for path in sorted(ROOT.glob(pattern))
+]
 NEEDS_MODEL = "needs a model"
 
 
@@ -34,13 +37,13 @@ def read_page(text, with_models):
 
 
 def pages():
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]:
-        text = path.read_text(encoding="utf-8")
+    for path in PAGES:
+        text, name = path.read_text(encoding="utf-8"), str(path.relative_to(ROOT)).removeprefix("docs/")
         quick, full = read_page(text, False), read_page(text, True)
         if quick[0]:
-            yield pytest.param(*quick, id=path.name)
+            yield pytest.param(*quick, id=name)
         if full != quick:
-            yield pytest.param(*full, id=f"{path.name}-with-models", marks=pytest.mark.slow)
+            yield pytest.param(*full, id=f"{name}-with-models", marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("program", "outputs"), list(pages()))
