@@ -165,7 +165,8 @@ def mixed_calls(count):
             list(pool.map(call, range(start, start + count // 10)))
             sizes.append(resident())
     print(f"resident megabytes over {count} calls:", *(f"{size / MEGABYTE:.1f}" for size in sizes))
-    assert max(sizes[2:]) - sizes[1] < 4 * MEGABYTE
+    # The idle arenas are as large as the last calls needed, so single readings differ by megabytes.
+    assert np.median(sizes[-4:]) - np.median(sizes[1:5]) < 3 * MEGABYTE
 
 
 def compile_and_drop(count):
