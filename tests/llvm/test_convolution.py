@@ -75,3 +75,10 @@ def test_a_depthwise_convolution_shares_a_kernel_with_its_neighbours(size, strid
         expected = conv2d(expected, middle, stride, pad, dilation, 35) + 1
         expected = expected if neighbours == "before" else conv2d(expected, project)
         assert_close(model(image.transpose(0, 2, 3, 1)), expected.transpose(0, 2, 3, 1))
+
+
+def test_channel_first_data_is_transposed_once_and_not_at_every_tap():
+    x = relax.var("x", (1, 32, 20, 20))
+    model = compiled([x], op.nn.max_pool2d(x, 3))
+    assert "gather" not in model.exe.source()
+    assert_close(model(normal(1, 32, 20, 20)), windows(normal(1, 32, 20, 20), 3, 1, 0).max((-2, -1)))

@@ -33,6 +33,7 @@ def test_operands_given_at_run_time_in_any_layout_and_size(transposed):
         (0, 3, 4, 5),
         (3, 17, 33, 65),
         (1, 130, 700, 129),
+        (2, 3, 1100, 1030),
         (2, 3, 5, 0),
     ]:
         x, y = normal(g, m, k), normal(g, k, n, seed=1)

@@ -15,7 +15,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from relax import sym, te, tir
-from relax.lowering.stage_kinds import Kind, cost, is_product_sum, keeps_order, kind_of, own_indices
+from relax.lowering.stage_kinds import (
+    Kind,
+    cost,
+    is_product_sum,
+    keeps_order,
+    kind_of,
+    own_indices,
+    real_axes,
+)
 from relax.sym import Dim
 
 _DEEPEST = 96
@@ -84,6 +92,22 @@ def _rows_line_up(ours: Sequence[Dim], theirs: Sequence[Dim]) -> bool:
     return sym.same(a, b) or (
         isinstance(a, int) and isinstance(b, int) and max(a, b) % max(min(a, b), 1) == 0
     )
+
+
+def _is_windowed(stage: te.Tensor, read: _Read) -> bool:
+    """Whether `read` slides over `stage`: its indices use every loop, yet meet some elements again."""
+    if read.role != "reduced" or not read.loops <= sym.free_vars(*read.indices):
+        return False
+    return not sym.nonnegative(stage.size - sym.product(map(tir.extent_of, read.loops)))
+
+
+def _moves_last_axis(view: te.Computed) -> bool:
+    """Whether neighbours in the view's rows lie apart in what it views."""
+    axes = real_axes(view)
+    if not axes or not isinstance(view.body, tir.Load):
+        return False
+    stride = sym.stride_of(view.body.offset, axes[-1])
+    return stride is not None and sym.bounds(stride)[1] > 1
 
 
 class _Planner:
@@ -188,6 +212,8 @@ class _Planner:
             sum(map(_divisions, read.indices)) > _TANGLED for read in reads
         ):
             return "the kernel would grow too intricate"
+        if kind is Kind.VIEW and _moves_last_axis(stage) and any(_is_windowed(stage, read) for read in reads):
+            return "windows would read it across memory several times"
         if kind is Kind.VIEW or (stage.inline and kind in (Kind.SELECTION, Kind.MAP)):
             return None
         if any(read.role == "operand" for read in reads):
@@ -218,9 +244,7 @@ class _Planner:
         places = {read.indices for read in reads}
         repeats = len(places) - 1
         for read in reads:
-            volume = sym.product(map(tir.extent_of, read.loops))
-            window = read.role == "reduced" and not sym.nonnegative(stage.size - volume)
-            if window and kind is not Kind.SELECTION and read.loops <= sym.free_vars(*read.indices):
+            if kind is not Kind.SELECTION and _is_windowed(stage, read):
                 return "windows read its elements several times"
             if not read.loops <= sym.free_vars(*read.indices):
                 repeats += 4

@@ -41,6 +41,8 @@ class _StatementWriter(ExpressionWriter):
     def __init__(self, module: Module, name: str, kernel: tir.Kernel) -> None:
         super().__init__(module.declarations, module.machine, module.messages)
         self.module, self.title, self.kernel = module, name, kernel
+        self.definitions: list[Define] = []
+        """Those in scope. A task works them out again."""
         self.assigned = {stmt.register for stmt in tir.walk(kernel.body) if isinstance(stmt, tir.Assign)}
 
     def unpack_arguments(self) -> None:
@@ -50,9 +52,11 @@ class _StatementWriter(ExpressionWriter):
             self.bind(name, self.emit(f"load {element}, {entry}", element))
 
     def body(self, body: tir.Body) -> None:
+        outer = len(self.definitions)
         for stmt in body:
             self.fresh = {}
             self.statement(stmt)
+        del self.definitions[outer:]
         self.fresh = {}
 
     def statement(self, stmt: tir.Stmt) -> None:
@@ -68,6 +72,7 @@ class _StatementWriter(ExpressionWriter):
                 self.line(f"  store {new}, {self.slots[register]}")
             case Define(var, size):
                 self.bind(var, self.index(size))
+                self.definitions.append(stmt)
             case tir.Allocate(buffer):
                 self.bind(buffer, self.alloca(f"[{buffer.size} x {memory_type(buffer.dtype)}]"))
             case tir.For(parallel=True):
@@ -124,7 +129,7 @@ class _StatementWriter(ExpressionWriter):
         name = f"{self.title}.task{len(self.module.functions)}"
         task = _StatementWriter(self.module, name, self.kernel)
         task.unpack_arguments()
-        task.body(tuple(stmt for stmt in self.kernel.body if isinstance(stmt, Define)))
+        task.body(tuple(self.definitions))
         task.bind(loop.var, Value("%index", "i64"))
         task.bind(loop.thread, Value("%thread", "i64"))
         task.body(loop.body)

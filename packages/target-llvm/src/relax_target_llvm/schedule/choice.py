@@ -8,7 +8,7 @@ from typing import Any
 
 from relax import sym, te, tir
 from relax.errors import CompileError
-from relax.lowering.nest import Attention, Contraction, Nest
+from relax.lowering.nest import Attention, Contraction, Nest, size_of
 from relax.te.evaluate import Array
 from relax_target_llvm.emit.arithmetic import has_half_instructions
 from relax_target_llvm.machine import Machine
@@ -24,6 +24,9 @@ from relax_target_llvm.schedule.quantized import blocks_of, schedule_quantized
 from relax_target_llvm.schedule.rows import schedule_rows
 from relax_target_llvm.schedule.window import schedule_window, window_of
 from relax_target_llvm.schedule.winograd import output_tile, schedule_winograd
+
+_FEW_ROWS, _CACHED_WEIGHTS = 3, 1 << 14
+"""So few rows do not pay for packing a larger second operand at run time: it is read where it lies."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +45,15 @@ class _Choice:
 
 def _for_contraction(plan: Plan, contraction: Contraction) -> _Choice:
     if not is_constant(plan, contraction):
-        return _Choice(lambda plan, _: schedule_contraction(plan, contraction))
+        rows, weights = size_of(contraction.rows), size_of((*contraction.columns, *contraction.node.axes))
+        streamed = sym.all_of([rows <= _FEW_ROWS, weights > _CACHED_WEIGHTS])
+        return _Choice(
+            lambda plan, _: plan.either(
+                streamed,
+                lambda: _general(plan, contraction.nest),
+                lambda: schedule_contraction(plan, contraction),
+            )
+        )
     if tile := output_tile(plan, contraction):
         return _Choice(lambda plan, _: schedule_winograd(plan, contraction, tile))
     if blocks := blocks_of(contraction):

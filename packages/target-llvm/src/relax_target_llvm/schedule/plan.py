@@ -77,6 +77,18 @@ class Plan:
         positions = frozenset(i for i, tensor in enumerate(self.func.inputs) if tensor in self.constant)
         return Plan(self.func, positions, self.machine, self.knobs)
 
+    def either(self, cond: sym.Truth, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        """Schedule the kernel in two ways, between which the sizes choose."""
+        cond, outer, bodies = sym.simplify(cond), self.builder, []
+        if isinstance(cond, bool):
+            return (then if cond else otherwise)()
+        for write in (then, otherwise):
+            self.builder = tir.Builder()
+            write()
+            bodies.append(self.builder.finish())
+        self.builder = outer
+        outer.emit(tir.If(tir.as_expr(cond), *bodies))
+
     def flatten(self, expr: tir.Expr) -> tir.Expr:
         return flatten(expr, self.flat)
 

@@ -13,6 +13,8 @@ from relax import dtypes, sym, tir
 from relax.lowering.nest import Nest, size_of, spread, unconditional_nodes
 from relax.lowering.stage_kinds import cost, reductions
 from relax.sym import Dim
+from relax.tir.ops import MATH
+from relax_target_llvm.schedule.columns import column_reduction, schedule_columns
 from relax_target_llvm.schedule.plan import Plan
 from relax_target_llvm.schedule.tasks import chunked
 from relax_target_llvm.schedule.vectors import Vectors, adjacent, strides
@@ -109,6 +111,9 @@ def schedule_rows(plan: Plan, nest: Nest) -> None:
         elif plain and (other := _transposed_axis(nest)) is not None:
             _transposing(builder, nest, other, width)
             return
+    if rank is None and width > 1 and (column_sum := column_reduction(nest)) is not None:
+        schedule_columns(builder, nest, column_sum, width)
+        return
     if rank is None and nest.axes and sym.bounds(tir.extent_of(nest.axes[-1]))[1] > _PIECE:
         _in_pieces(builder, nest, width)
         return
@@ -120,7 +125,31 @@ def schedule_rows(plan: Plan, nest: Nest) -> None:
         Vectors.open(builder, width) as vectors,
     ):
         rewriter = tir.Rewriter(spread(outer, row))
-        _sweep(vectors, rewriter(nest.place), rewriter(nest.value), inner)
+        place, value = rewriter(nest.place), rewriter(nest.value)
+        _sweep(vectors, place, _kept_in_output(vectors, place, value, inner), inner)
+
+
+def _kept_in_output(vectors: Vectors, place: tir.Expr, value: tir.Expr, axes: Sequence[sym.Var]) -> tir.Expr:
+    """If a row's reduction and its result need the same costly terms, as softmax does, compute those once."""
+    needed = set(unconditional_nodes(value))
+    for node in reductions(value) if len(axes) == 1 else ():
+        if (
+            node in needed
+            and node.dims == (axes[0].extent,)
+            and axes[0] not in node.vars
+            and len(node.args) == 1
+        ):
+            term = tir.substitute(node.args[0], {node.axes[0]: axes[0]})
+            if (
+                term in needed
+                and term.dtype == place.dtype
+                and isinstance(term, tir.Prim)
+                and term.op in MATH
+            ):
+                _sweep(vectors, place, term, axes)
+                again = tir.Reduce.make(node.op, (tir.substitute(place, {axes[0]: node.axes[0]}),), node.axes)
+                return tir.substitute(value, {term: place, node: again})
+    return value
 
 
 def _sweep(
