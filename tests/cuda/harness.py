@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 
 import relax
 from relax import dtypes
@@ -29,6 +30,15 @@ def agree(model, reference, *arrays):
     with np.errstate(all="ignore"):
         expected = reference(*(x.astype(float) if dtypes.is_float(x.dtype.name) else x for x in arrays))
     assert_close(actual, np.asarray(expected).astype(actual.dtype))
+
+
+def sampled(items, quick, real=1):
+    """Pairs of a `gpu` and an item. The emulator gets them all, but only every `quick`th is not slow."""
+    emulated = [
+        pytest.param("emulator", item, marks=[pytest.mark.slow] * bool(position % quick))
+        for position, item in enumerate(items)
+    ]
+    return emulated + [pytest.param("real_gpu", item, marks=pytest.mark.gpu) for item in items[::real]]
 
 
 class Bench:

@@ -4,15 +4,9 @@ import pytest
 
 import relax
 from relax.testing import conformance_cases, random_case
+from tests.cuda.harness import sampled
 from tests.op import harness
 from tests.op.cases import CASES
-
-
-def sampled(cases, every):
-    """All of `cases` for a real GPU or the slow session, and some for the emulator otherwise."""
-    for position, case in enumerate(cases):
-        yield pytest.param("emulator", case, marks=[pytest.mark.slow] * bool(position % every))
-        yield pytest.param("real_gpu", case, marks=pytest.mark.gpu)
 
 
 @pytest.mark.parametrize("case", conformance_cases(), ids=str)
@@ -21,13 +15,13 @@ def test_conformance(gpu, case):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "case"), list(sampled(CASES, 40)), indirect=["gpu"], ids=lambda x: getattr(x, "name", x)
+    ("gpu", "case"), sampled(CASES, 40), indirect=["gpu"], ids=lambda x: getattr(x, "name", x)
 )
 def test_operators(gpu, case):
     harness.check(case, gpu.target)
 
 
-@pytest.mark.parametrize(("gpu", "seed"), list(sampled(range(100, 130), 30)), indirect=["gpu"])
+@pytest.mark.parametrize(("gpu", "seed"), sampled(range(100, 130), 30), indirect=["gpu"])
 def test_random_programs(gpu, seed):
     random_case(seed).check(gpu.target)
 

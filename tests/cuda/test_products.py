@@ -105,6 +105,20 @@ def test_convolution_is_a_product(gpu, dtype, groups):
     assert "start_copy" in model.exe.source()
 
 
+def test_a_convolution_pads_as_it_reads(gpu):
+    weight = noise((40, 8, 3, 3))
+    model = gpu.compile(
+        lambda x: nn.conv2d(x, relax.const(weight), padding=1, data_layout="NHWC"), ("n", "h", "w", 8)
+    )
+
+    def reference(x):
+        return references.conv2d(x.transpose(0, 3, 1, 2), weight, 1, 1).transpose(0, 2, 3, 1)
+
+    for shape in ((2, 5, 7, 8), (1, 1, 1, 8)):
+        agree(model, reference, noise(shape))
+        gpu.assert_ran("small")
+
+
 def attended(q, k, v, hidden=False):
     """`hidden` broadcasts to (batch, heads, queries, keys)."""
     k, v = (np.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))

@@ -217,12 +217,13 @@ void mma_float32(float* c, const unsigned* a, const unsigned* b) {
 }
 
 // The copy may land at any time until it is waited for: the old contents are gone, and the new not there.
-void queue_copy(void* to, const void* from, int size) {
+void queue_copy(void* to, const void* from, int size, bool wanted) {
+  static const char zeros[16] = {};
   if (size != 4 && size != 8 && size != 16) fail("cp.async copies 4, 8 or 16 bytes");
-  if (!is_shared(to, size) || is_shared(from, size)) fail("cp.async copies from global to shared memory");
+  if (!is_shared(to, size) || (wanted && is_shared(from, size))) fail("cp.async copies from global to shared memory");
   if ((uintptr_t)to % size || (uintptr_t)from % size) fail("a misaligned cp.async");
   memset(to, kPoison, size);
-  current->copies.push_back({to, from, size, current->groups});
+  current->copies.push_back({to, wanted ? from : zeros, size, current->groups});
 }
 
 void commit_copies() { ++current->groups; }

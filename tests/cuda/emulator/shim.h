@@ -18,7 +18,7 @@ extern unsigned char* shared_memory;
 
 void __syncthreads();
 void shuffle(void* value, int size, int distance);
-void queue_copy(void* to, const void* from, int size);
+void queue_copy(void* to, const void* from, int size, bool wanted);
 void commit_copies();
 void finish_copies(int pending);
 void read_matrices(unsigned* to, const void* row, bool transposed);
@@ -30,7 +30,9 @@ unsigned short float_to_half(float x);
 unsigned to_tf32(float x);
 }
 
-template <int Bytes> DEVICE void start_copy(void* to, const void* from) { queue_copy(to, from, Bytes); }
+template <int Bytes> DEVICE void start_copy(void* to, const void* from, bool wanted) {
+  queue_copy(to, from, Bytes, wanted);
+}
 template <int Pending> DEVICE void wait_for_copies() { finish_copies(Pending); }
 template <bool Transposed> DEVICE void load_matrices(unsigned* to, const void* row) {
   read_matrices(to, row, Transposed);

@@ -38,7 +38,7 @@ class _Kernel:
         """What the kernel is passed, then the blocks of each phase, then the reach of its indices."""
         blocks = [self.expanded(phase.blocks) for phase in self.scheduled.phases]
         reach = sym.minimum(self.expanded(self.source.reach), NARROW_LIMIT)
-        return [*self.scheduled.sizes.values(), *blocks, reach]
+        return [*map(self.expanded, self.scheduled.passed), *blocks, reach]
 
     @functools.cached_property
     def workspace(self) -> list[Dim]:

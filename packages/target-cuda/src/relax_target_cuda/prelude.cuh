@@ -40,12 +40,14 @@ DEVICE uint16 float_to_half(float x) {
 DEVICE uint32 shared_address(const void* place) { return (uint32)__cvta_generic_to_shared(place); }
 
 #if __CUDA_ARCH__ >= 800
-template <int Bytes> DEVICE void start_copy(void* to, const void* from) {
-  if (Bytes == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+template <int Bytes> DEVICE void start_copy(void* to, const void* from, bool wanted) {
+  const int read = wanted ? Bytes : 0;  // what is not read is filled with zeros
+  if constexpr (Bytes == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(shared_address(to)), "l"(from), "r"(read) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes)
-                 : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 :: "r"(shared_address(to)), "l"(from), "n"(Bytes), "r"(read) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -80,8 +82,10 @@ MMA(mma_float16, "m16n8k16", "f16")
 MMA(mma_bfloat16, "m16n8k16", "bf16")
 MMA(mma_float32, "m16n8k8", "tf32")
 #else
-template <int Bytes> DEVICE void start_copy(void* to, const void* from) {
-  memcpy(__builtin_assume_aligned(to, Bytes), __builtin_assume_aligned(from, Bytes), Bytes);
+template <int Bytes> DEVICE void start_copy(void* to, const void* from, bool wanted) {
+  to = __builtin_assume_aligned(to, Bytes);
+  if (wanted) memcpy(to, __builtin_assume_aligned(from, Bytes), Bytes);
+  else memset(to, 0, Bytes);
 }
 DEVICE void commit_copies() {}
 template <int Pending> DEVICE void wait_for_copies() {}

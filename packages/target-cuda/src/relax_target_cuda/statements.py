@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from relax import sym, tir
 from relax.sym import Dim
@@ -45,27 +46,39 @@ class Barrier(tir.Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Copy(tir.Stmt):
-    """Move `count` adjacent, aligned elements at once.
-
-    A `background` copy, from global to shared memory, is done only once a `Wait` has covered it.
-    """
+    """Move `count` adjacent, aligned elements at once."""
 
     target: tir.Expr
     source: tir.Expr
     count: int
-    background: bool = False
 
     def exprs(self) -> tuple[tir.Expr, ...]:
         return self.target, self.source
 
 
+@dataclass(frozen=True, eq=False)
+class Fetch(tir.Stmt):
+    """Start a copy from global to shared memory, which is done once a `Wait` has covered it.
+
+    Unless it is `wanted`, the source is not read, and the target gets zeros.
+    """
+
+    target: tir.Expr
+    source: tir.Expr
+    count: int
+    wanted: tir.Expr
+
+    def exprs(self) -> tuple[tir.Expr, ...]:
+        return self.target, self.source, self.wanted
+
+
 class Commit(tir.Stmt):
-    """Close a group of this thread's background copies."""
+    """Close a group of this thread's fetches."""
 
 
 @dataclass(frozen=True, eq=False)
 class Wait(tir.Stmt):
-    """Wait for all of this thread's groups of background copies but the last `pending`."""
+    """Wait for all of this thread's groups of fetches but the last `pending`."""
 
     pending: int
 
@@ -122,10 +135,14 @@ class Phase:
     shared_bytes: int
     body: tir.Body
 
+    @cached_property
+    def vars(self) -> set[sym.Var]:
+        return set[sym.Var]().union(*(expr.vars for stmt in tir.walk(self.body) for expr in stmt.exprs()))
+
 
 @dataclass(frozen=True, eq=False)
 class Scheduled:
-    """A kernel as launches that run in turn. Each is passed all the buffers and the values of `sizes`.
+    """A kernel as launches that run in turn. Each is passed all the buffers and some of `sizes`.
 
     `sizes` says what each symbol is in terms of the `PrimFunc`'s own, for the host to work out.
     """
@@ -136,8 +153,14 @@ class Scheduled:
     sizes: dict[sym.Var, Dim]
     phases: tuple[Phase, ...]
 
+    @cached_property
+    def passed(self) -> tuple[sym.Var, ...]:
+        """The sizes that threads use."""
+        used = set[sym.Var]().union(*(phase.vars for phase in self.phases))
+        return tuple(size for size in self.sizes if size in used)
+
     def text(self, name: str) -> str:
-        buffers, symbols = (*self.inputs, *self.outputs), tuple(self.sizes)
+        buffers, symbols = (*self.inputs, *self.outputs), self.passed
         return "\n\n".join(
             f"# {phase.blocks} blocks of {phase.threads} threads\n"
             + tir.kernel_text(

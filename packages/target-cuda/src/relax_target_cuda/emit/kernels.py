@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from relax import sym, tir
+from relax import dtypes, sym, tir
 from relax.errors import CompileError
 from relax.sym import Dim
 from relax_target_cuda import statements as gpu
@@ -33,15 +33,16 @@ class _Writer(ExpressionWriter):
         params += [
             f"{memory_type(b.dtype)}* __restrict__ {self.name(b)}" for b in kernel.outputs + kernel.workspace
         ]
-        params += [f"int64 {self.name(size)}_given" for size in kernel.sizes]
+        params += [f"int64 {self.name(size)}_given" for size in kernel.passed]
         params += ["Report* report", "int64 step", "int64 first_block"]
-        used = set().union(*(expr.vars for stmt in tir.walk(phase.body) for expr in stmt.exprs()))
         self.reach.limit(phase.block, phase.blocks)
         self.reach.limit(phase.thread, phase.threads)
-        given = {size: f"{self.name(size)}_given" for size in kernel.sizes}
+        given = {size: f"{self.name(size)}_given" for size in kernel.passed}
         given |= {phase.block: "first_block + blockIdx.x", phase.thread: "threadIdx.x"}
         self.lines.append(f"KERNEL({phase.threads}) {name}(\n    " + ",\n    ".join(params) + ") {")
-        self.lines += [f"  const index_t {self.index(var)} = {given[var]};" for var in given if var in used]
+        self.lines += [
+            f"  const index_t {self.index(var)} = {given[var]};" for var in given if var in phase.vars
+        ]
         self.body(phase.body)
         return "\n".join([*self.lines, "}"])
 
@@ -107,11 +108,11 @@ class _Writer(ExpressionWriter):
                 return f"{pointer} const {self.name(buffer)} = ({pointer})(shared_memory + {start});"
             case gpu.Barrier():
                 return "__syncthreads();"
-            case gpu.Copy(target, source, count, background):
-                function = f"copy<{count}>"
-                if background:
-                    function = f"start_copy<{count} * sizeof({memory_type(target.dtype)})>"
-                return f"{function}(&{self.place(target)}, &{self.place(source)});"
+            case gpu.Copy(target, source, count):
+                return f"copy<{count}>(&{self.place(target)}, &{self.place(source)});"
+            case gpu.Fetch(target, source, count, wanted):
+                arguments = f"&{self.place(target)}, &{self.place(source)}, {self.value(wanted)}"
+                return f"start_copy<{count * dtypes.itemsize(target.dtype)}>({arguments});"
             case gpu.Commit():
                 return "commit_copies();"
             case gpu.Wait(pending):

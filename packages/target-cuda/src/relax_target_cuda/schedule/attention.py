@@ -21,8 +21,6 @@ from relax_target_cuda.statements import Commit, Wait
 _THREADS, _QUERIES = 128, 32
 _MEMBERS = _THREADS // _QUERIES
 """The threads that share the softmax of one query."""
-_WIDEST_BYTES = 512
-"""Of a head that is wider, a tile holds only a part."""
 _UNKNOWN_WIDTH = 64
 
 
@@ -50,19 +48,18 @@ class _Schedule:
         assert isinstance(place, tir.Load)
         value = regrouped(tir.substitute(found.nest.value, {found.node: self.result}))
         self.epilogue = Nest((self.head, self.query, self.feature), place, value)
-        size = dtypes.itemsize(self.stored)
-        widest = min(_WIDEST_BYTES // size, 128) // (1 if plan.machine.has_mma else 2)
-        depth, features = (
-            extent if isinstance(extent, int) else _UNKNOWN_WIDTH
-            for extent in (self.depth.extent, self.feature.extent)
-        )
+        self._choose_tiles()
+
+    def _choose_tiles(self) -> None:
+        """The largest that fit in shared memory. A head that is wider than its tile is taken in parts."""
+        size, roomy = dtypes.itemsize(self.stored), self.plan.machine.shared_bytes > 64 << 10
+        widest = min((512 if roomy else 256) // size, 128)
+        extents = (self.depth.extent, self.feature.extent)
+        depth, features = (extent if isinstance(extent, int) else _UNKNOWN_WIDTH for extent in extents)
         self.tile_depth = min(round_up(max(depth, 1), 16), widest)
         self.tile_features = min(max(power_of_two(features), 32), widest)
-        self.tile_keys = (
-            64
-            if max(self.tile_depth, self.tile_features) * size <= 256 and size < 8 and plan.machine.has_mma
-            else 32
-        )
+        narrow = max(self.tile_depth, self.tile_features) * size <= 256
+        self.tile_keys = 64 if narrow and roomy and size < 8 else 32
 
     def write(self) -> None:
         plan, heads = self.plan, tir.extent_of(self.head)

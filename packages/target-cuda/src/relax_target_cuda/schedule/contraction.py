@@ -23,6 +23,9 @@ from relax_target_cuda.schedule.runs import full_width
 from relax_target_cuda.schedule.staging import Operand, Tile
 from relax_target_cuda.statements import Commit, Wait
 
+_WORTH_TURNING = 1 << 24
+"""Larger weights are tables of tokens, which a gather reads too. Packing would keep them twice."""
+
 
 @dataclass(frozen=True)
 class _Tiling:
@@ -67,7 +70,10 @@ class _Schedule:
 
         self.product, (a, b) = choose_product(plan.machine, found.a, found.b)
         self.a, self.b = Operand.of(regrouped(a), row, depth), Operand.of(regrouped(b), column, depth)
-        if self.b.width < (unit := full_width(b.dtype)):
+        # With both operands along the depth, a thread holds twice as many of them, and half as many fit.
+        turned = self.product is ScalarProduct and self.b.along_depth
+        cheap = sym.bounds(self.batches * self.depth * self.columns)[1] <= _WORTH_TURNING
+        if self.b.width < (unit := full_width(b.dtype)) or (turned and cheap):
             padded = sym.Var("n", extent=sym.ceildiv(self.columns, unit) * unit)
             shape = (self.batches, self.depth, tir.extent_of(padded))
             if packed := plan.pack(b, (*found.batch, *found.node.axes, *found.columns), shape):

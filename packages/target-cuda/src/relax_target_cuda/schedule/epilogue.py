@@ -9,6 +9,7 @@ from relax.lowering.nest import Nest
 from relax.sym import Dim
 from relax_target_cuda.schedule.block import Block
 from relax_target_cuda.schedule.runs import Run, full_width, width_for
+from relax_target_cuda.schedule.staging import inside_of
 
 
 def write_tile(
@@ -27,7 +28,7 @@ def write_tile(
         line, start = block.name(item // runs, "line", shape[0]), block.name(item % runs, "run", runs)
         row = block.name(corner[1] + line, "row")
         column = block.name(corner[2] // run.width + start, "column") * run.width
-        with block.only_if(row < tir.extent_of(rows), column < tir.extent_of(columns)):
+        with block.only_if(inside_of(rows, row, shape[0]), inside_of(columns, column, shape[1])):
             indices: dict[sym.Var, Dim] = {batch: corner[0], rows: row, columns: column + run.lane}
             at = tir.Rewriter({**indices, result: read(line, start * run.width + run.lane)})
             run.store(at(nest.place), at(nest.value))

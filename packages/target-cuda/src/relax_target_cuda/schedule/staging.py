@@ -9,7 +9,7 @@ from relax import dtypes, sym, tir
 from relax.sym import Dim
 from relax_target_cuda.schedule.block import Block
 from relax_target_cuda.schedule.runs import Run, full_width, is_conditional, is_vector, walks, width_for
-from relax_target_cuda.statements import VECTOR_BYTES, Copy
+from relax_target_cuda.statements import VECTOR_BYTES, Fetch
 
 _SMALLEST_COPY = 4
 """The fewest bytes that the hardware copies in the background."""
@@ -20,6 +20,11 @@ def _is_copy(expr: tir.Expr, lane: Dim) -> bool:
     if is_conditional(expr) and lane not in expr.args[0].vars:
         return all(_is_copy(side, lane) for side in expr.args[1:])
     return isinstance(expr, tir.Const) or is_vector(expr, lane)
+
+
+def inside_of(axis: sym.Var, index: Dim, tile: int) -> sym.Truth:
+    """Whether an index in a tile is one of `axis`. It always is if whole tiles make up the axis."""
+    return sym.exact_quotient(tir.extent_of(axis), tile) is not None or index < tir.extent_of(axis)
 
 
 @dataclass(frozen=True)
@@ -66,38 +71,37 @@ class Tile:
     def fetch(self, operand: Operand, outer: Dim, depth: Dim, stage: Dim = 0) -> None:
         """Start filling a stage with the tile whose corner is at these indices. Past the ends it is zero."""
         block, run = self.block, Run(self.block, operand.width)
+        sides = [(operand.outer, outer), (operand.depth, depth)]
+        (slow, top), (fast, left) = sides if self.along_depth else sides[::-1]
         runs = self.length // run.width
         with block.shared_out(self.lines * runs, block.thread, block.threads) as item:
-            line, start = block.name(item // runs, "line", self.lines), block.name(item % runs, "run", runs)
-            fast, slow = (
-                (operand.depth, operand.outer) if self.along_depth else (operand.outer, operand.depth)
-            )
-            corner = {operand.outer: outer, operand.depth: depth}
-            first, across = (
-                block.name(corner[fast] // run.width + start, fast.name),
-                block.name(corner[slow] + line, slow.name),
-            )
-            tiled = {operand.outer: self.outer, operand.depth: self.depth}
-            inside = [
-                index < tir.extent_of(axis)
-                for axis, index in ((fast, first * run.width), (slow, across))
-                if sym.exact_quotient(tir.extent_of(axis), tiled[axis]) is None
-            ]
-            value = tir.substitute(operand.formula, {fast: first * run.width + run.lane, slow: across})
-            place = self.buffer[stage, line, start * run.width + run.lane]
+            line, number = block.name(item // runs, "line", self.lines), block.name(item % runs, "run", runs)
+            row = block.name(top + line, slow.name)
+            column = block.name(left // run.width + number, fast.name) * run.width
+            inside = inside_of(slow, row, self.lines), inside_of(fast, column, self.length)
+            value = tir.substitute(operand.formula, {slow: row, fast: column + run.lane})
+            place = self.buffer[stage, line, number * run.width + run.lane]
             _move(run, place, tir.if_then_else(sym.all_of(inside), value, tir.const(0, value.dtype)))
 
 
 def _move(run: Run, place: tir.Expr, value: tir.Expr) -> None:
-    block = run.block
-    if is_conditional(value) and run.lane not in value.args[0].vars:
+    block, source, wanted = run.block, value, tir.const(True)
+    # Only where position alone decides, for the address and all conditions are worked out regardless.
+    while (
+        is_conditional(source)
+        and source.args[2] is tir.const(0, source.dtype)
+        and not source.args[0].reads
+        and tir.FROM_DATA not in source.vars
+        and run.lane not in source.args[0].vars
+    ):
+        wanted, source = wanted & source.args[0], source.args[1]
+    adjacent = isinstance(source, tir.Load) and (run.width == 1 or is_vector(source, run.lane))
+    if adjacent and run.width * dtypes.itemsize(source.dtype) >= _SMALLEST_COPY:
+        block.emit(Fetch(run.first(place), run.first(source), run.width, wanted))
+    elif is_conditional(value) and run.lane not in value.args[0].vars:
         with block.when(value.args[0]):
             _move(run, place, value.args[1])
         with block.otherwise():
             _move(run, place, value.args[2])
-        return
-    adjacent = isinstance(value, tir.Load) and (run.width == 1 or is_vector(value, run.lane))
-    if adjacent and run.width * dtypes.itemsize(value.dtype) >= _SMALLEST_COPY:
-        block.emit(Copy(run.first(place), run.first(value), run.width, background=True))
     else:
         run.inner().store(place, value)
