@@ -232,7 +232,7 @@ def test_a_function_calls_itself(load, stated):
     with bb.function("loop", [i, total]):
         bb.emit_func_output(relax.If(i > 0, itself(i - 1, total * 2), total))
     with bb.function("main", [total]):
-        bb.emit_func_output(itself(relax.const(3), total) + 1.0)
+        bb.emit_func_output(itself(relax.const(3), total) + 1)
     assert load(bb.get())["main"](np.float32([1])).numpy().tolist() == [9]
 
 

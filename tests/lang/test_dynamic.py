@@ -243,6 +243,55 @@ def test_closures(load):
         vm.invoke_closure(vm["make"](b), a, a)
 
 
+def test_functions_are_values_whose_types_follow_their_symbols(load):
+    @I.ir_module
+    class Module:
+        @R.function(private=True)
+        def prefixer(x: Vector):
+            @R.function
+            def prefix(y: R.Tensor(("m",), "float32")):
+                return R.concat([x, y])
+
+            return prefix
+
+        @R.function(private=True)
+        def total(same_size: R.Callable([Vector], Vector), x: Vector):
+            return R.sum(same_size(x))
+
+        @R.function
+        def main(x: R.Tensor(("m",), "float32"), y: Vector):
+            return Module.prefixer(R.concat([x, x]))(y) * 2
+
+        @R.function
+        def lying(x: Vector):
+            return Module.total(Module.prefixer(x), x)
+
+    assert Module["main"].ret_ty == relax.TensorType(("2 * m + n",))
+    vm = load(Module)
+    assert vm["main"](np.float32([1]), np.float32([2, 3])).numpy().tolist() == [2, 2, 4, 6]
+    with pytest.raises(ShapeError, match="the result of same_size"):
+        vm["lying"](np.float32([1]))
+
+
+def test_callers_follow_a_callee_that_is_replaced(load):
+    bb, x = relax.BlockBuilder(), relax.var("x", ("n",))
+    callee = bb.add_func(relax.Function([x], x), "callee")
+    with bb.function("main", [x]):
+        bb.emit_func_output(relax.sum(callee(x)))
+    bb.update_func(callee, relax.Function([x], relax.concat([x, x])))
+    assert load(bb.get())["main"](np.float32([1, 2])).numpy() == 6
+
+
+def test_an_entry_of_a_shape_is_a_size(load):
+    x = relax.var("x", ("n", 4))
+    shape = op.shape_of(x)
+    assert load(relax.Function([x], op.reshape(x, [shape[1], shape[0]])))["main"](
+        np.ones((3, 4), "f")
+    ).shape == (4, 3)
+    with pytest.raises(ShapeError, match="match_cast"):
+        op.reshape(x, [op.shape_of(relax.Var("y", relax.TensorType(ndim=1)))[0], 4])
+
+
 def test_python_functions_return_or_fill_tensors(load):
     @relax.register_func("test.describe")
     def describe(tensor, label, shape):
@@ -306,7 +355,7 @@ def test_an_instrument_steps_through_each_call(load, capsys):
     assert seen[-1][1:] == (False, [[1]]) and not capsys.readouterr().out
     listing = vm.exe.as_text()
     assert [name for name, before, _ in seen if before and name in listing] == [s[0] for s in seen if s[1]]
-    assert listing.index("negative(") < listing.index("print(") < listing.index("return")
+    assert listing.index("= negative") < listing.index("print(") < listing.index("return")
     vm.set_instrument(None)
     vm["main"](np.float32([2]))
     assert len(seen) == 5

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import subprocess
 import sys
 
@@ -70,10 +72,10 @@ def test_nested_expressions_need_no_builder(load):
 
 
 def test_let_binds_once_and_needs_no_type(load):
-    x, t = relax.var("x", (3,)), relax.var("t")
-    mod = relax.IRModule.from_expr(relax.Let(t, x + 1, t * t))
+    x, t = relax.var("x", (3,), "float64"), relax.var("t")
+    mod = relax.IRModule.from_expr(relax.Let(t, x + 1, t * t * 0.1))
     assert mod["main"].params == (x,)
-    assert load(mod)["main"](np.float32([0, 1, 2])).numpy().tolist() == [1, 4, 9]
+    assert load(mod)["main"](np.arange(3.0)).numpy().tolist() == [0.1, 4 * 0.1, 9 * 0.1]
 
 
 def test_a_shared_subexpression_is_computed_once():
@@ -82,6 +84,27 @@ def test_a_shared_subexpression_is_computed_once():
         value = value + value
     func = ir.normalize_module(relax.IRModule.from_expr(value))["main"]
     assert (func.params, len(func.body.bindings)) == ((x,), 60)
+
+
+def test_what_branches_share_is_computed_once_and_the_rest_stays_inside(load):
+    flag, x = relax.var("flag", (), "bool"), relax.var("x", (1,))
+    value = x
+    for _ in range(30):
+        value = relax.If(flag, value + 1, value * 2)
+    shared = relax.exp(x)
+    failing = relax.take(x, relax.astype(x, "int64"))
+    func = relax.Function([flag, x], [value, relax.If(flag, shared, failing) * shared])
+    assert [func.script().count(f"R.{name}(") for name in ("add", "exp")] == [30, 1]
+    results = load(func)["main"](True, np.float32([5]))
+    np.testing.assert_allclose([result.numpy().item() for result in results], [35, np.exp(10)], rtol=1e-5)
+
+
+def test_a_module_is_copied_and_pickled():
+    mod = relax.IRModule.from_expr(relax.exp(relax.var("x", ("n",))))
+    for other in (copy.copy(mod), copy.deepcopy(mod), pickle.loads(pickle.dumps(mod))):
+        ir.assert_structural_equal(other, mod)
+        other["extra"] = relax.ExternFunc("f")
+    assert list(mod) == ["main"]
 
 
 def test_a_function_is_assigned_into_a_module(load):

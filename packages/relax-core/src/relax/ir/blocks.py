@@ -1,12 +1,24 @@
-"""Cutting a dataflow block where control flow stands in it."""
+"""Where bindings go when there is control flow: in which block, and inside or before a branch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from relax.ir.expr import Binding, BindingBlock, DataflowBlock, DataflowVar, Expr, Function, If, SeqExpr, Var
+from relax.ir.expr import (
+    Binding,
+    BindingBlock,
+    Call,
+    DataflowBlock,
+    DataflowVar,
+    Expr,
+    Function,
+    If,
+    SeqExpr,
+    Var,
+)
+from relax.ir.infer import is_pure
 from relax.ir.traversal import used_vars
 
 
@@ -38,6 +50,25 @@ def merged(blocks: Iterable[BindingBlock]) -> list[BindingBlock]:
             block = BindingBlock(result.pop().bindings + block.bindings)
         result.append(block)
     return result
+
+
+def always_evaluated(root: Expr) -> dict[Expr, None]:
+    """`root` and the subexpressions that are evaluated whenever it is, in a fixed order."""
+    found: dict[Expr, None] = {}
+    stack = [root]
+    while stack:
+        if (expr := stack.pop()) not in found and expr.operands:
+            found[expr] = None
+            stack += reversed(expr.operands)
+    return found
+
+
+def needed_anyway(branch: If, outside: Container[Expr]) -> list[Expr]:
+    """What nested branches share with each other or with `outside`. Bound first, it is computed once."""
+    then, otherwise = always_evaluated(branch.true_branch), always_evaluated(branch.false_branch)
+    if not all(is_pure(expr) for expr in then | otherwise if isinstance(expr, Call)):
+        return []
+    return [expr for expr in then | otherwise if expr in outside or (expr in then and expr in otherwise)]
 
 
 def _rebound(binding: Binding, images: Mapping[Expr, Var]) -> Binding:

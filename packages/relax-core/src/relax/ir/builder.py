@@ -15,8 +15,8 @@ from relax.ir.emitter import Emitter, normal_function
 from relax.ir.expr import Binding, Call, DataflowVar, Function, GlobalVar, MatchCast, Op, Var
 from relax.ir.infer import is_pure
 from relax.ir.kernels import trace_kernel
-from relax.ir.module import BaseFunc, IRModule
-from relax.ir.rewrite import rename_functions
+from relax.ir.module import BaseFunc, IRModule, function_type
+from relax.ir.rewrite import callees, rename_functions
 from relax.ir.types import Type, bound_symbols
 
 _current: ContextVar[BlockBuilder | None] = ContextVar("builder", default=None)
@@ -176,7 +176,15 @@ class BlockBuilder(Emitter):
 
     def update_func(self, gv: GlobalVar | str, updated_func: BaseFunc) -> None:
         """Put `updated_func` in the module under the name of `gv`."""
-        self.functions[gv if isinstance(gv, str) else gv.name_hint] = updated_func
+        name = gv if isinstance(gv, str) else gv.name_hint
+        old, self.functions[name] = self.functions.get(name), updated_func
+        stale = [name] if isinstance(old, Function) and old.ty != function_type(updated_func) else []
+        for changed in stale:  # its callers, and theirs, are typed again when the module is normalised
+            for caller, func in self.functions.items():
+                if isinstance(func, Function) and caller not in stale and changed in callees(func):
+                    inferred = func.is_normal and func.ret_ty == func.body.ty and caller not in callees(func)
+                    self.functions[caller] = func.replace(ret_ty=None if inferred else func.ret_ty)
+                    stale.append(caller)
 
     def finalize(self) -> IRModule:
         """The module, with each public function named as its `global_symbol` and other names made free."""

@@ -43,6 +43,7 @@ class _Checker:
         self.retired: set[Var] = set()
         self.symbols: set[sym.Var] = set()
         self.good_types: set[int] = set()
+        self.met: set[Expr] = set()
         self.callees: set[str] = set()
         self.pure = self.dataflow = False
         self.function(func)
@@ -123,7 +124,8 @@ class _Checker:
         self.define(var)
 
     def value(self, root: Expr) -> None:
-        stack, seen = [root], set()
+        # What nested branches share is met again and again. Its normal form is checked in each place.
+        stack, seen = [root], set() if self.normal else self.met
         while stack:
             expr = stack.pop()
             if isinstance(expr, Var):
@@ -201,4 +203,4 @@ def check_well_formed(mod: IRModule) -> None:
     if unchecked:  # types, and with them the purity of calls, are only known in normal form
         for name, func in normalize_module(mod).functions.items():
             if isinstance(func, Function) and func is not mod[name]:
-                check_variables(name, func)
+                _Checker(name, func, check_symbols=True)

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from relax import sym
 from relax.errors import BuilderError, ShapeError
-from relax.ir.blocks import dataflow_blocks, merged
+from relax.ir.blocks import always_evaluated, dataflow_blocks, merged, needed_anyway
 from relax.ir.expr import (
     Binding,
     BindingBlock,
@@ -224,13 +224,18 @@ class Emitter:
         if type(root) is Call and not self.substitution and (call := _flat_call(root, images)) is not None:
             return call
         done: dict[int, Expr] = {}
+        certain: dict[Expr, None] = {}
         stack = [root]
         while stack:
             top = stack[-1]
             if id(top) not in done:
                 image = images.get(top) if images else None
                 if image is None:
-                    if missing := [part for part in top.operands if id(part) not in done]:
+                    parts = top.operands
+                    if isinstance(top, If) and not isinstance(top.true_branch, SeqExpr):
+                        certain = certain or always_evaluated(root)
+                        parts = (*parts, *needed_anyway(top, certain))
+                    if missing := [part for part in parts if id(part) not in done]:
                         stack.extend(reversed(missing))
                         continue
                     image = self._flat(top.with_operands([done[id(part)] for part in top.operands]))

@@ -165,6 +165,14 @@ class Constant(Expr):
         self._ty = TensorType(self.data.shape, self.data.dtype)
 
 
+class Number(Constant):
+    """A Python number beside an operand that has no type yet. It takes that one's dtype once it has one."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(const(value).data)
+        self.value = value
+
+
 class ShapeExpr(Expr):
     def __init__(self, values: Sequence[Any]) -> None:
         self.values: tuple[Dim, ...] = tuple(map(sym.as_dim, to_dims(values)))
@@ -279,6 +287,10 @@ class Op(Expr):
         """The values of the attributes that a call may leave out."""
         return self._defaults
 
+    def number(self, value: Any, operands: list[Any]) -> Expr:
+        """A Python number as an operand of a call that has `operands`."""
+        return const(value)
+
     def infer(self, call: Call) -> Type:
         """The type of `call`, whose arguments all have one."""
         raise NotImplementedError
@@ -318,7 +330,10 @@ class Call(Expr):
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         if _unchanged(self.operands, operands):
             return self
-        return Call(operands[0], operands[1:], self.attrs, self.ty_args)
+        op, *args = operands
+        if isinstance(op, Op) and Number in map(type, args):
+            args = [op.number(arg.value, args) if isinstance(arg, Number) else arg for arg in args]
+        return Call(op, args, self.attrs, self.ty_args)
 
     def replace(self, *, args: Sequence[Expr] | None = None, **attrs: Any) -> Call:
         """The same call with other arguments, or with some attributes changed."""

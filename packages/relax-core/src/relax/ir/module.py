@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from relax.errors import IRError
 from relax.ir.attrs import as_attrs
 from relax.ir.expr import Expr, ExternFunc, Function, GlobalVar
+from relax.ir.saving import load_json, save_json
 from relax.ir.traversal import free_vars
 from relax.ir.types import FuncType, Type
 from relax.plugins import suggestion
@@ -99,6 +100,15 @@ class IRModule(Printable):
 
     def with_attr(self, key: str, value: Any) -> IRModule:
         return IRModule(self.functions, {**self.attrs, key: value})
+
+    def __copy__(self) -> IRModule:
+        return self.with_functions(self.functions)
+
+    def __deepcopy__(self, memo: object) -> IRModule:
+        return self.__copy__()  # the functions never change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_json, (save_json(self),)
 
     def __repr__(self) -> str:
         return f"IRModule({', '.join(self.functions)})"

@@ -31,7 +31,18 @@ class Type:
 
 def to_dims(values: Iterable[Any]) -> Dims:
     """Dimensions from ints, symbols, None, and strings such as "n" or "n + 1"."""
-    return tuple(v if v is None else parse_dim(v) if isinstance(v, str) else tir.as_index(v) for v in values)
+    return tuple(v if v is None or type(v) is int else _to_dim(v) for v in values)
+
+
+def _to_dim(value: Any) -> Dim:
+    if isinstance(value, str):
+        return parse_dim(value)
+    ty = getattr(value, "ty", None)  # an entry of a shape, such as shape_of(x)[1]
+    if not isinstance(ty, PrimType):
+        return tir.as_index(value)
+    if ty.value is None:
+        raise ShapeError(f"{value} cannot be a size until match_cast gives it a symbol")
+    return ty.value
 
 
 def _ranked(given: Any, ndim: int) -> Dims | None:
@@ -159,6 +170,10 @@ class TupleType(Type):
     def known_dims(self) -> Iterator[Dim]:
         return (dim for field in self.fields for dim in field.known_dims())
 
+    @property
+    def symbols(self) -> frozenset[sym.Var]:
+        return frozenset().union(*(field.symbols for field in self.fields))
+
     def __repr__(self) -> str:
         return f"Tuple({', '.join(map(repr, self.fields))})"
 
@@ -185,6 +200,27 @@ class FuncType(Type):
         object.__setattr__(self, "params", None if params is None else tuple(params))
         object.__setattr__(self, "ret", ret or ObjectType())
         object.__setattr__(self, "purity", purity)
+
+    @property
+    def symbols(self) -> frozenset[sym.Var]:
+        """The symbols that the function takes from the place where it was made."""
+        params = self.params or ()
+        return TupleType([*params, self.ret]).symbols.difference(bound_symbols(*params))
+
+    def map_dims(self, function: Callable[[Dim], Dim | None]) -> FuncType:
+        outer = self.symbols
+        if not outer:
+            return self
+        # Its own symbols stand aside, so that `function` neither replaces nor captures them.
+        own = {var: sym.Var(var.name, signed=var.signed) for var in bound_symbols(*self.params or ())}
+
+        def visit(dim: Dim) -> Dim | None:
+            return function(sym.substitute(dim, own))
+
+        if all(sym.same(function(var), var) for var in outer):
+            return self
+        params = self.params and [param.map_dims(visit) for param in self.params]
+        return FuncType(params, self.ret.map_dims(visit), self.purity)
 
     def __repr__(self) -> str:
         return f"Callable({'...' if self.params is None else self.params}, {self.ret})"

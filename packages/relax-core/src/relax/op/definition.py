@@ -19,6 +19,7 @@ import numpy as np
 from relax import dtypes, ir, sym, te
 from relax.errors import DTypeError, IRError, RelaxError, ShapeError
 from relax.ir.attrs import Attrs
+from relax.ir.expr import Number
 from relax.sym import Dim
 from relax.te import Tensor
 from relax.te.guards import is_tracing
@@ -114,10 +115,16 @@ class Operator(ir.Op, Generic[Result]):
         if isinstance(value, sym.SymInt):
             return ir.PrimValue(value, _number_dtype(value, others))
         if isinstance(value, _NUMBERS):
-            return ir.const(value, _number_dtype(value, others))
+            return self.number(value, others)
         if isinstance(value, np.ndarray | list | tuple):
             return ir.const(value)
         raise IRError(f"{self.name} needs a tensor, not {value!r}")
+
+    def number(self, value: Any, operands: list[Any]) -> ir.Expr:
+        others = [operand for operand in operands if not isinstance(operand, Number)]
+        if any(isinstance(operand, ir.Expr) and operand.ty is None for operand in others):
+            return Number(value)
+        return ir.const(value, _number_dtype(value, others))
 
     def named_operands(self, call: ir.Call) -> dict[str, ir.Expr | None]:
         """The operands of `call` by parameter name, with None for those left out."""

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from relax import ir, sym, te
 from relax.errors import CompileError, DTypeError, IRError, RelaxError
 from relax.ir.expr import as_seq
+from relax.ir.infer import call_result
 from relax.ir.types import bound_symbols, paired_dims
 from relax.lowering.stage_kinds import is_reshape
 from relax.lowering.tracing import is_concrete, kernel_of, kernel_operands, kernel_scalars, shape_of_type
@@ -70,6 +71,7 @@ class _Function:
         self.code: list[vm.Instruction | OpenSegment] = []
         self.values: dict[ir.Var, _Value] = {}
         self.symbols: set[sym.Var] = set()
+        self.closures: dict[ir.Expr | None, ir.Function] = {}
         self.registers = 0
 
     def register(self) -> int:
@@ -116,7 +118,12 @@ class _Function:
         if tail and isinstance(result, ir.If):
             self.branch(result, tail=True)
             return None
-        if tail and isinstance(result, ir.Call) and not isinstance(result.op, ir.Op) and not result.ty_args:
+        if (
+            tail
+            and isinstance(result, ir.Call)
+            and not isinstance(result.op, ir.Op)
+            and self.is_certain(result)
+        ):
             args = tuple(map(self.operand, result.args))
             self.code.append(vm.Invoke(self.register(), self.operand(result.op), args, tail=True))
             return None
@@ -237,6 +244,8 @@ class _Function:
         name = f"{self.name}.closure{self.registers}"
         target = self.register()
         inner = _Function(self.module, name)
+        self.closures[itself] = func
+        inner.closures = self.closures
         inner.symbols = self.symbols & (
             ir.used_symbols(func) | set(bound_symbols(*(p.ty for p in func.params)))
         )
@@ -269,13 +278,23 @@ class _Function:
             self.code.append(vm.Builtin(target, "call_packed", (callee, *args), call.attrs, ty))
         else:
             self.code.append(vm.Invoke(target, callee, args))
-        if call.ty_args:  # only the programmer's word says so, and kernels will rely on it
+        if not self.is_certain(call):  # kernels will rely on the type
             self.match(
                 [vm.Reg(target)],
                 [ty],
                 [f"the result of {call.args[0] if isinstance(call.op, ir.Op) and call.args else call.op}"],
             )
         return vm.Reg(target)
+
+    def is_certain(self, call: ir.Call) -> bool:
+        """Whether the type of a call's result rests on more than the programmer's word."""
+        if call.ty_args or isinstance(call.op, ir.Op) or call.ty in (None, ir.ObjectType()):
+            return not call.ty_args
+        func = self.module.mod[call.op] if isinstance(call.op, ir.GlobalVar) else self.closures.get(call.op)
+        if not isinstance(func, ir.Function) or not isinstance(func.ty, ir.FuncType):
+            return False
+        result = call_result(func.ty, [arg.ty or ir.ObjectType() for arg in call.args], str(call.op))
+        return _implies(result, call.ty or result)
 
     def segment(self) -> OpenSegment:
         if not self.code or not isinstance(segment := self.code[-1], OpenSegment):
