@@ -4,11 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from relax import dtypes, sym, te, tir
-from relax.op.definition import Axes, Shape, normalize_axes, operator
+from relax.op.definition import Axes, Shape, float_dtype, normalize_axes, operator
 from relax.op.elementwise import sqrt
 from relax.op.manipulation import reshape
 from relax.sym import Dim
 from relax.te import Tensor
+
+
+def summable(value: tir.Expr) -> tir.Expr:
+    """`value` in a type in which the sum behind an average neither wraps nor loses small terms."""
+    narrow = not dtypes.is_float(value.dtype) and dtypes.itemsize(value.dtype) < 8
+    return value.astype("int64") if narrow else tir.widen(value)
 
 
 def reduce(
@@ -58,14 +64,18 @@ def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 @operator("mean")
 def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The average over `axis`, or over everything."""
-    return reduce(te.sum, x, axis, keepdims, "mean", lambda total, count: total / count)
+    """The average over `axis`, or over everything. That of integers is cut towards zero."""
+
+    def total(value: tir.Expr, axis: te.reduction.Axes) -> tir.Expr:
+        return te.sum(summable(value), axis)
+
+    return reduce(total, x, axis, keepdims, "mean", lambda value, count: value / count)
 
 
 @operator("variance")
 def variance(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The mean squared distance from the mean."""
-    wide = x.astype(dtypes.arithmetic(x.dtype))
+    wide = x.astype(dtypes.arithmetic(float_dtype(x)))
     centred = wide - mean(wide, axis, keepdims=True)
     return mean(centred * centred, axis, keepdims).astype(x.dtype)
 

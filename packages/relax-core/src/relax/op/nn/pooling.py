@@ -5,6 +5,7 @@ from relax.op.definition import Operator
 from relax.op.manipulation import require_sizes
 from relax.op.nn.sliding import Layout, Padding, Sizes, Sliding, per_axis, spatial_axes
 from relax.op.search import is_peak
+from relax.op.statistics import summable
 from relax.sym import Dim
 from relax.te import Tensor
 
@@ -50,7 +51,7 @@ def _pooling(kind: str, rank: int) -> Operator[Tensor]:
             tap = windows.reduce_axes()
             index = [n, c, *windows.positions(outputs, tap)]
             if kind == "avg":
-                total = te.sum(tir.widen(windows.read(data, source, index, 0)), tap)
+                total = te.sum(summable(windows.read(data, source, index, 0)), tap)
                 return tir.cast(total / _taps_counted(windows, outputs, count_include_pad), data.dtype)
             return tir.as_expr(te.max(windows.read(data, source, index, dtypes.lowest(data.dtype)), axis=tap))
 
@@ -103,7 +104,7 @@ def _adaptive_pooling(kind: str, rank: int) -> Operator[Tensor]:
             inside = sym.all_of(tap < length for tap, length in zip(taps, lengths))
             if kind == "max":
                 return tir.as_expr(te.max(value, axis=taps, where=inside))
-            return tir.cast(te.sum(tir.widen(value), taps, inside) / sym.product(lengths), data.dtype)
+            return tir.cast(te.sum(summable(value), taps, inside) / sym.product(lengths), data.dtype)
 
         return te.compute(result.physical_shape([batch, channels, *counts]), element, pooling.__name__)
 

@@ -104,8 +104,9 @@ class Sliding:
             stride, room = self.strides[axis], padded - (self.taps[axis] - 1) * self.dilation[axis] - 1
             count = (sym.ceildiv(room, stride) if ceil_mode else room // stride) + 1
             te.require(count >= 1, f"a window of {self.taps[axis]} does not fit in the padded size {padded}")
-            limit = sym.ceildiv(self.sizes[axis] + self.before[axis], stride)
-            counts.append(sym.minimum(count, limit) if ceil_mode else count)
+            if ceil_mode:
+                count = sym.ceildiv(sym.minimum(room + stride, padded - self.after[axis]), stride)
+            counts.append(count)
         return tuple(counts)
 
     def reduce_axes(self) -> list[sym.Var]:
