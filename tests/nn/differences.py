@@ -11,6 +11,7 @@ def assert_gradients(mod, arrays, target="numpy"):
     """Compare `main_adjoint` with central differences of `main`, along a random direction of each input."""
     differentiated = relax.transform.Gradient("main")(mod)
     relax.analysis.check_well_formed(differentiated)
+    relax.ir.assert_structural_equal(relax.script.from_source(differentiated.script()), differentiated)
     vm = relax.VirtualMachine(relax.build(differentiated, target=target), relax.cpu())
     value, gradients = vm["main_adjoint"](*arrays)
     np.testing.assert_allclose(value.numpy(), vm["main"](*arrays).numpy(), rtol=1e-12, atol=1e-12)
@@ -27,4 +28,3 @@ def assert_gradients(mod, arrays, target="numpy"):
             np.testing.assert_allclose(
                 np.vdot(gradient.numpy(), direction), slope, 1e-5, noise, err_msg=f"input {k}"
             )
-    return differentiated

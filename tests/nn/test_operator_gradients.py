@@ -77,7 +77,11 @@ def weighted_sum(original):
 
 def is_smooth(original):
     has_floats = any(x.dtype == "float32" for x in original.inputs)
-    return has_floats and not any(map(is_special, original.inputs)) and original.name not in REFUSED
+    return (
+        has_floats
+        and not any(map(is_special, original.inputs))
+        and original.name not in (*REFUSED, "non_max_suppression")
+    )
 
 
 def targets_of(original):

@@ -20,10 +20,10 @@ def as_list(result):
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
-def check(case, target):
-    """Compile `case` once, and compare it with its reference at all its sizes."""
-    run, rng = compiled(case.function(), target), np.random.default_rng(0)
-    for sizes in case.sizes():
+def check(case, target, fixed=None):
+    """Compile `case` once, and compare it with its reference at all its sizes, or at the `fixed` ones."""
+    run, rng = compiled(case.function(fixed), target), np.random.default_rng(0)
+    for sizes in [fixed] if fixed else case.sizes():
         arrays = [given.sample(rng, sizes) for given in case.inputs]
         with np.errstate(all="ignore"):
             expected = [np.asarray(value) for value in as_list(case.reference(*map(np.copy, arrays)))]

@@ -54,6 +54,11 @@ def quantized(x, scale, zero, dtype):
     return np.clip(np.rint(x / scale).astype(np.float64) + zero, limits.min, limits.max).astype(dtype)
 
 
+def four_bit_product(x, weight, scales):
+    fields = np.stack([weight & 15, weight >> 4], -1).reshape(len(weight), 2, 16).astype("float32")
+    return x @ ((fields - 8) * scales[..., None]).reshape(len(weight), 32).T
+
+
 CASES = [
     each(ON_FLOATS, MATRIX),
     each(ON_FLOATS, specials("n", "m"), label="_special"),
@@ -94,6 +99,7 @@ CASES = [
     reductions("sum prod", (0, 2), False),
     reductions("sum prod", None, True, ints("n", "k")),
     reductions("mean variance std", -2, True, least=1, empty="nk"),
+    reductions("mean", 1, False, ints("n", "m", low=100, high=127, dtype="int8"), empty="n"),
     reductions("max min", 1, False, empty="nk"),
     reductions("min max", -1, False, specials("m", "k"), empty="m"),
     case(
@@ -126,6 +132,23 @@ CASES = [
         lambda a, b: a.astype("int32") @ b,
         ints("n", "m", low=-128, high=127, dtype="int8"),
         ints("m", "k", low=0, high=255, dtype="uint8"),
+    ),
+    case(
+        "quantized_matmul",
+        op.nn.quantized_matmul,
+        lambda a, b, a_zero, b_zero: (a.astype("int32") - a_zero) @ (b.astype("int32") - b_zero),
+        ints("n", "m", low=0, high=255, dtype="uint8"),
+        ints("m", "k", low=-128, high=127, dtype="int8"),
+        given(200, "uint8"),
+        ints("k", dtype="int8"),
+    ),
+    case(
+        "matmul_nbits",
+        lambda *xs: op.nn.matmul_nbits(*xs, block_size=16),
+        four_bit_product,
+        floats("n", 32),
+        ints("m", 2, 8, low=0, high=255, dtype="uint8"),
+        floats("m", 2, low=0, high=0.1),
     ),
     case("linear", op.linear, lambda x, w, b: x @ w.T + b, floats("n", "k"), floats("m", "k"), floats("m")),
     einsum("bij,bjk->bki", (2, "n", "m"), (2, "m", "k")),

@@ -89,11 +89,43 @@ def suppressed(boxes, scores):
 
 
 def valid_counts(data):
-    kept = [np.flatnonzero((boxes[:, 0] >= 0) & (boxes[:, 1] > 0.5)) for boxes in data]
+    return compacted(data, [np.flatnonzero((boxes[:, 0] >= 0) & (boxes[:, 1] > 0.5)) for boxes in data])
+
+
+def compacted(data, kept):
     moved, positions = np.full_like(data, -1), np.full(data.shape[:2], -1, "int32")
     for n, rows in enumerate(kept):
         moved[n, : len(rows)], positions[n, : len(rows)] = data[n, rows], rows
     return np.int32([len(rows) for rows in kept]), moved, positions
+
+
+def classic_suppression(data):
+    found = vision.get_valid_counts(data, 0.5)
+    options = {"iou_threshold": 0.2, "top_k": 6, "max_output_size": 5}
+    positions = vision.non_max_suppression(found[1], found[0], found[2], **options)
+    boxes = vision.non_max_suppression(
+        found[1], found[0], found[2], return_indices=False, invalid_to_bottom=True, **options
+    )
+    return [positions[0], positions[1], boxes]
+
+
+def classically_suppressed(data):
+    """ONNX's suppression, with the boxes of each class moved far away from the others."""
+    kept = []
+    for boxes in data:
+        best = [k for k in np.argsort(-boxes[:, 1]) if boxes[k, 0] >= 0 and boxes[k, 1] > 0.5][:6]
+        apart, limits = boxes[None, best, 2:] + 9 * boxes[best, :1], (np.array([5]), np.float32([0.2]))
+        rows = run_onnx("NonMaxSuppression", apart, boxes[None, None, best, 1], *limits).reshape(-1, 3)
+        kept.append([best[k] for k in rows[:, 2].astype(int)])
+    counts, moved, positions = compacted(data, kept)
+    return positions, counts[:, None], moved
+
+
+def detections(rng, shape, sizes):
+    """Rows of a class, a score and two corners."""
+    fields = rng.uniform(0, [1, 2, 0.5, 0.5, 0.5, 0.5], shape) + np.array([0, 0, 0, 0, 0.5, 0.5])
+    fields[..., 0] = rng.integers(-1, 2, shape[:2])
+    return fields
 
 
 CASES = [
@@ -185,5 +217,12 @@ CASES = [
         lambda x: vision.get_valid_counts(x, 0.5),
         valid_counts,
         floats("k", "m", 6, low=-1),
+    ),
+    case(
+        "non_max_suppression",
+        classic_suppression,
+        classically_suppressed,
+        Input(("k", "m", 6), "float32", detections),
+        empty="k",
     ),
 ]

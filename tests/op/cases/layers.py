@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from relax import op
 from relax.op import nn
-from tests.op.cases.table import case, floats, given, indices, size, specials, torch_case
+from tests.op.cases.table import case, floats, given, indices, ints, size, specials, torch_case
 
 MATRIX = floats("n", "m")
 IMAGE = floats("k", 4, "n", "m")
@@ -96,6 +96,7 @@ CASES = [
     torch_case(
         "relu_of_nan", lambda x: [nn.relu(x), nn.relu6(x)], lambda x: [F.relu(x), F.relu6(x)], specials("m")
     ),
+    torch_case("no_grad", op.grad.no_grad, torch.detach, specials("m")),
     torch_case("prelu", nn.prelu, F.prelu, IMAGE, CHANNELS),
     torch_case(
         "softmax",
@@ -130,6 +131,12 @@ CASES = [
     pooling(1, 3, 2, 1, ceil_mode=True),
     pooling(2, (2, 3), (2, 1), (1, 0), ceil_mode=True),
     pooling(3, 2, 2, 0, ceil_mode=False),
+    case(
+        "integer_averages",
+        lambda x: [nn.avg_pool1d(x, 4), nn.adaptive_avg_pool1d(x, 1)],
+        lambda x: [x.mean(-1, keepdims=True).astype("uint8")] * 2,
+        ints("k", 2, 4, low=200, high=255, dtype="uint8"),
+    ),
     adaptive_pooling(1, 1),
     adaptive_pooling(2, (3, 5)),
     adaptive_pooling(3, 2),

@@ -44,7 +44,7 @@ CASES = [
         lambda x: [
             op.full((size(x, 1), 2), 0.1, "float64"),
             op.full((2,), 2**60 + 1, "int64"),
-            op.full((2,), size(x, 0)),
+            op.full((2,), size(x, 0), "int64"),
             op.full_like(x, 3),
             op.zeros(x.ty.dims, "int8"),
             op.ones(x.ty.dims, "bool"),

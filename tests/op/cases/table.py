@@ -88,8 +88,8 @@ class Case:
         distinct = dict.fromkeys(tuple(s[name] and s[name] + self.least for name in used) for s in choices)
         return [dict(zip(used, values)) for values in distinct]
 
-    def function(self):
-        symbols = {name: relax.tir.Var(name) for name in "nmk"}
+    def function(self, fixed=None):
+        symbols = fixed or {name: relax.tir.Var(name) for name in "nmk"}
         params = [
             relax.Var(f"x{k}", relax.TensorType([symbols.get(size, size) for size in x.shape], x.dtype))
             for k, x in enumerate(self.inputs)
