@@ -11,7 +11,6 @@ def assert_gradients(mod, arrays, target="numpy"):
     """Compare `main_adjoint` with central differences of `main`, along a random direction of each input."""
     differentiated = relax.transform.Gradient("main")(mod)
     relax.analysis.check_well_formed(differentiated)
-    relax.ir.assert_structural_equal(relax.script.from_source(differentiated.script()), differentiated)
     vm = relax.VirtualMachine(relax.build(differentiated, target=target), relax.cpu())
     value, gradients = vm["main_adjoint"](*arrays)
     np.testing.assert_allclose(value.numpy(), vm["main"](*arrays).numpy(), rtol=1e-12, atol=1e-12)

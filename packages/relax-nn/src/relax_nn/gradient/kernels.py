@@ -77,8 +77,8 @@ def _contributions(
         g = _term_gradient(body, loops, known[loops], g)
         loops, body = loops + body.axes, body.args[0]
     reuse = {} if known is stage or isinstance(stage.body, tir.Load) else {stage.body: known[stage.axes]}
-    for share in shares(body, g, active):
-        yield share.load.buffer, summed(share._replace(amount=tir.substitute(share.amount, reuse)), loops)
+    rewriter = tir.Rewriter(reuse)
+    return summed((share._replace(amount=rewriter(share.amount)) for share in shares(body, g, active)), loops)
 
 
 def _simple_stages(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:

@@ -1,10 +1,13 @@
 """From a read inside loops to the sum, for each element, over the iterations that read it."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import reduce
+from operator import add
 from typing import Any
 
-from relax import sym, te, tir
+from relax import dtypes, sym, te, tir
 from relax.sym import Dim
 from relax_nn.gradient.primitives import Share, guarded
 
@@ -25,7 +28,7 @@ def _solve_linear(load: tir.Load, loops: Sequence[sym.Var], element: Sequence[Di
     """Solve each index for one loop that it follows with a fixed step: the outermost, as it is longest."""
     solved: dict[sym.Var, Dim] = {}
     conditions: list[sym.Truth] = []
-    for index, wanted in zip(load.dims, element):
+    for index, wanted, size in zip(load.dims, element, load.buffer.shape):
         index = sym.substitute(index, solved)
         present = [var for var in loops if var in sym.free_vars(index)]
         steps = {var: step for var in present if isinstance(step := sym.stride_of(index, var), int)}
@@ -36,15 +39,15 @@ def _solve_linear(load: tir.Load, loops: Sequence[sym.Var], element: Sequence[Di
             return None
         var, step = next(iter(steps.items()))
         gap = wanted - (index - var * step)
-        conditions += [sym.equal(gap % step, 0), gap // step >= 0, gap // step < tir.extent_of(var)]
+        if index is not var or not sym.same(var.extent, size):
+            conditions += [sym.equal(gap % step, 0), gap // step >= 0, gap // step < tir.extent_of(var)]
         solved = {known: sym.substitute(value, {var: gap // step}) for known, value in solved.items()}
         conditions = [sym.substitute_cond(condition, {var: gap // step}) for condition in conditions]
         solved[var] = gap // step
     return solved, conditions
 
 
-def _gathered(share: Share, loops: Sequence[sym.Var]) -> te.Tensor | None:
-    load = share.load
+def _gathered(load: tir.Load, shares: Sequence[Share], loops: Sequence[sym.Var]) -> te.Tensor | None:
     if tir.FROM_DATA in load.vars or not sym.free_vars(*map(tir.extent_of, loops)).isdisjoint(loops):
         return None
     element = tir.loop_vars(load.buffer.shape)
@@ -54,15 +57,15 @@ def _gathered(share: Share, loops: Sequence[sym.Var]) -> te.Tensor | None:
     solved, conditions = solution
     rest = {var: te.reduce_axis(var.extent, var.name) for var in loops if var not in solved}
     values: dict[Any, Dim] = {var: sym.substitute(value, rest) for var, value in solved.items()} | rest
-    amount = tir.substitute(guarded(share.amount, share.conditions), values)
+    amount = tir.substitute(reduce(add, (guarded(s.amount, s.conditions) for s in shares)), values)
     real = sym.substitute_cond(sym.all_of(conditions), rest)
     return te.Computed(element, te.sum(amount, list(rest.values()), where=real), "gradient")
 
 
-def _scattered(share: Share, loops: Sequence[sym.Var]) -> te.Tensor:
-    load, wide = share.load, tir.widen(share.amount).dtype
-    # Iterations that differ in a loop which is a whole index write to different places.
-    apart = [var for var in loops if var in load.dims and sym.free_vars(var.extent).isdisjoint(loops)]
+def _scattered(source: tir.Buffer, shares: Sequence[Share], loops: Sequence[sym.Var]) -> te.Tensor:
+    # Iterations that differ in a loop which is always one whole index write to different places.
+    indices = [set(column) for column in zip(*(share.load.dims for share in shares))]
+    apart = [var for var in loops if {var} in indices and sym.free_vars(var.extent).isdisjoint(loops)]
 
     def write(builder: tir.Builder, out: te.Tensor) -> None:
         with builder.parallel(out.shape[:-1]) as row, builder.grid(out.shape[-1:]) as last:
@@ -73,17 +76,29 @@ def _scattered(share: Share, loops: Sequence[sym.Var]) -> te.Tensor:
                 if var not in values:
                     values[var] = nest.enter_context(builder.loop(sym.substitute(tir.extent_of(var), values)))
             rewriter = tir.Rewriter(values)
-            for condition in share.conditions:
-                nest.enter_context(builder.when(rewriter(condition)))
-            place = tuple(map(rewriter.dim, load.dims))
-            builder.store(out, place, out[place] + tir.widen(rewriter(share.amount)))
+            for load, amount, conditions in shares:
+                with ExitStack() as branches:
+                    for condition in conditions:
+                        branches.enter_context(builder.when(rewriter(condition)))
+                    place = tuple(map(rewriter.dim, load.dims))
+                    builder.store(out, place, out[place] + tir.widen(rewriter(amount)))
 
-    return te.extern([(load.buffer.shape, wide)], write, "gradient")[0].astype(load.dtype)
+    return te.extern([(source.shape, dtypes.arithmetic(source.dtype))], write, "gradient")[0].astype(source.dtype)
 
 
-def summed(share: Share, loops: Sequence[sym.Var]) -> te.Tensor:
-    """The tensor that holds `share`, added up over all values of `loops`.
+def summed(shares: Iterable[Share], loops: Sequence[sym.Var]) -> Iterator[tuple[tir.Buffer, te.Tensor]]:
+    """The tensors that are read, each with a part of its gradient: `shares`, added up over `loops`.
 
-    It is a formula, which fuses and vectorises, wherever the indices can be solved for the loops.
+    A part is a formula, which fuses and vectorises, wherever the indices can be solved for the loops.
     """
-    return _gathered(share, loops) or _scattered(share, loops)
+    by_load: dict[tir.Load, list[Share]] = defaultdict(list)
+    unsolved: dict[tir.Buffer, list[Share]] = defaultdict(list)
+    for share in shares:
+        by_load[share.load].append(share)
+    for load, alike in by_load.items():
+        if (part := _gathered(load, alike, loops)) is None:
+            unsolved[load.buffer] += alike
+        else:
+            yield load.buffer, part
+    for source, left in unsolved.items():
+        yield source, _scattered(source, left, loops)
