@@ -15,7 +15,13 @@ from tests.op.harness import CPU_TARGETS
 
 REFUSED = ("roi_align avg", "roi_align max_term", "roi_pool", "dynamic_strided_slice")
 # Class numbers are not continuous, and one form of sampling stands for the others.
-LEFT_OUT = ("non_max_suppression", "grid_sample_3d", "grid_sample zeros False", "grid_sample border True", "grid_sample reflection True")
+LEFT_OUT = (
+    "non_max_suppression",
+    "grid_sample_3d",
+    "grid_sample zeros False",
+    "grid_sample border True",
+    "grid_sample reflection True",
+)
 SIZES = {"n": 2, "m": 4, "k": 3}
 NATIVE = ("softmax", "nn.conv2d", "layer_norm", "nll_loss", "take", "attention_bias")
 WITH_ZEROS = Input(

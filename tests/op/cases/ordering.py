@@ -6,7 +6,7 @@ import torch
 from relax import op
 from tests.op.cases.table import Input, bools, case, floats, indices, ints, size, specials, torch_case
 
-MATRIX = floats("n", "m")
+TOPS = [(0, True), (1, False), (6, True), (5, False)]
 
 
 def in_order_of_appearance(x, axis=None):
@@ -66,6 +66,14 @@ CASES = [
         lambda x: op.topk(x, size(x, 1) // 3, largest=False),
         lambda x: stable_top(x, x.shape[1] // 3, False),
         ints("k", "m"),
+    ),
+    torch_case(
+        "topk_of_ties_and_nans",
+        lambda x: [op.topk(x, k, largest=largest)[field] for k, largest in TOPS for field in (0, 1)],
+        lambda x: [field for k, largest in TOPS for field in stable_top(x, k, largest)],
+        specials("k", "m"),
+        least=5,
+        empty="k",
     ),
     torch_case("median", lambda x: op.median(x, 1), lambda x: list(x.median(1)), floats("k", "m"), empty="k"),
     torch_case("median_of_all", op.median, torch.median, specials("k", 2), empty=""),

@@ -53,7 +53,7 @@ def _row_order(rows: Tensor) -> Tensor:
             builder.assign(column, column + 1)
         return less
 
-    return sorting_order((), count, count, before)
+    return sorting_order((), count, before)
 
 
 def _lookup(table: Tensor, positions: Tensor) -> Tensor:

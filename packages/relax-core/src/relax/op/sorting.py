@@ -17,26 +17,20 @@ def precedes(a: tir.Expr, b: tir.Expr) -> tir.Expr:
     return tir.as_expr((a < b) | (tir.isnan(b) & (a == a)) if dtypes.is_float(a.dtype) else a < b)
 
 
-def sorting_order(rows: Sequence[Dim], size: Dim, wanted: Dim, before: Comparison) -> Tensor:
-    """For each row, the positions of the first `wanted` of its `size` entries in sorted order.
-
-    A merge sort that cuts every run to `wanted` entries, so it takes `size * log(wanted)` steps.
-    """
+def sorting_order(rows: Sequence[Dim], size: Dim, before: Comparison) -> Tensor:
+    """For each row, the positions of its `size` entries in sorted order, by a merge sort."""
 
     def merge_runs(
         builder: tir.Builder, row: Sequence[Dim], width: tir.Register, old: Tensor, new: Tensor
     ) -> None:
-        kept = builder.let(tir.min(width, wanted), "kept")
         with builder.loop((size - 1) // (width * 2) + 1, "pair") as pair:
-            start = builder.let(width * 2 * pair, "start")
-            left, right = (
-                builder.declare(start, "left"),
-                builder.declare(tir.min(start + width, size), "right"),
+            start, middle, end = (
+                builder.let(tir.min(width * (2 * pair + k), size), "edge") for k in range(3)
             )
-            left_end, right_end = (builder.let(tir.min(first + kept, size), "end") for first in (left, right))
-            with builder.loop(tir.min(left_end - left + right_end - right, wanted)) as step:
-                from_right = builder.declare(left >= left_end, "from_right")
-                with builder.when(~from_right & (right < right_end)):
+            left, right = builder.declare(start, "left"), builder.declare(middle, "right")
+            with builder.loop(end - start) as step:
+                from_right = builder.declare(left >= middle, "from_right")
+                with builder.when(~from_right & (right < end)):
                     builder.assign(from_right, before(builder, row, old[(*row, right)], old[(*row, left)]))
                 builder.store(new, (*row, start + step), old[(*row, tir.select(from_right, right, left))])
                 builder.assign(right, right + from_right.astype("int64"))
@@ -52,22 +46,77 @@ def sorting_order(rows: Sequence[Dim], size: Dim, wanted: Dim, before: Compariso
                 merge_runs(builder, row, width, order, spare)
                 merge_runs(builder, row, width, spare, order)
 
-    order, _ = te.extern([((*rows, size), "int64")] * 2, write, "sort")
-    return order if sym.same(wanted, size) else window(order, len(rows), 0, wanted)
+    return te.extern([((*rows, size), "int64")] * 2, write, "sort")[0]
+
+
+def _ahead(a: tir.Expr, b: tir.Expr, descending: bool) -> tir.Expr:
+    return precedes(b, a) if descending else precedes(a, b)
+
+
+def _leading_order(keys: Tensor, count: Dim, descending: bool) -> Tensor:
+    """The positions of the first `count` entries of each row in sorted order.
+
+    A heap holds the best so far with the worst of them on top, so most entries cost one comparison.
+    """
+
+    def sink(
+        builder: tir.Builder, row: Sequence[Dim], heap: Tensor, entry: tir.Operand, start: Dim, end: Dim
+    ) -> None:
+        """Put `entry` at `start`, or as far below it as worse entries before `end` push it."""
+
+        def worse(a: tir.Expr, b: tir.Expr) -> tir.Expr:
+            x, y = keys[(*row, a)], keys[(*row, b)]
+            return tir.select(a > b, ~_ahead(x, y, descending), _ahead(y, x, descending))
+
+        entry, hole = builder.declare(entry, "entry"), builder.declare(start, "hole")
+        moving = builder.declare(hole * 2 + 1 < end, "moving")
+        with builder.repeat_while(moving):
+            left, right = hole * 2 + 1, tir.min(hole * 2 + 2, end - 1)
+            child = builder.let(tir.select(worse(heap[(*row, right)], heap[(*row, left)]), right, left))
+            builder.assign(moving, worse(heap[(*row, child)], entry))
+            with builder.when(moving):
+                builder.store(heap, (*row, hole), heap[(*row, child)])
+                builder.assign(hole, child)
+                builder.assign(moving, hole * 2 + 1 < end)
+        builder.store(heap, (*row, hole), entry)
+
+    def write(builder: tir.Builder, heap: Tensor) -> None:
+        with builder.parallel(keys.shape[:-1]) as row, builder.when(count > 0):
+            with builder.loop(count) as k:
+                builder.store(heap, (*row, k), k)
+            with builder.loop(count // 2) as k:
+                sink(builder, row, heap, heap[(*row, count // 2 - 1 - k)], count // 2 - 1 - k, count)
+            top = heap[(*row, 0)]
+            bar = builder.declare(keys[(*row, top)], "bar")
+            with builder.loop(keys.shape[-1] - count) as k:
+                key = keys[(*row, count + k)]
+                # The first test is one instruction. It lets NaNs through, for the second to judge.
+                with (
+                    builder.when(~(key <= bar if descending else key >= bar)),
+                    builder.when(_ahead(key, bar, descending)),
+                ):
+                    sink(builder, row, heap, count + k, 0, count)
+                    builder.assign(bar, keys[(*row, top)])
+            with builder.loop(sym.maximum(count - 1, 0)) as k:
+                worst = builder.declare(top, "worst")
+                sink(builder, row, heap, heap[(*row, count - 1 - k)], 0, count - 1 - k)
+                builder.store(heap, (*row, count - 1 - k), worst)
+
+    return te.extern([((*keys.shape[:-1], count), "int64")], write, "topk")[0]
 
 
 def _first(x: Tensor, axis: int, descending: bool, count: Dim | None = None) -> tuple[Tensor, Tensor]:
-    """The first `count` values along `axis` once sorted, and their positions."""
+    """The values along `axis` once sorted, or the first `count` of them, and their positions."""
     axis = normalize_axis(axis, x.ndim)
-    keys, size = move_axis(x, axis, -1), x.shape[axis]
+    keys = move_axis(x, axis, -1)
 
     def before(builder: tir.Builder, row: Sequence[Dim], a: tir.Expr, b: tir.Expr) -> tir.Expr:
-        first, second = keys[(*row, a)], keys[(*row, b)]
-        return precedes(second, first) if descending else precedes(first, second)
+        return _ahead(keys[(*row, a)], keys[(*row, b)], descending)
 
-    order = move_axis(
-        sorting_order(keys.shape[:-1], size, size if count is None else count, before), -1, axis
-    )
+    if count is None or sym.same(count, x.shape[axis]):
+        order = move_axis(sorting_order(keys.shape[:-1], x.shape[axis], before), -1, axis)
+    else:
+        order = move_axis(_leading_order(keys, count, descending), -1, axis)
     return te.compute(order.shape, lambda *i: x[replace_at(i, axis, tir.as_index(order[i]))], "sorted"), order
 
 
