@@ -60,6 +60,21 @@ def conformance(session: nox.Session) -> None:
 
 
 @nox.session
+def emulator(session: nox.Session) -> None:
+    """The whole suites and real models for the cuda target, on the emulator."""
+    install(session, "test", "bench")
+    session.run("pytest", "--numprocesses", "auto", "-m", "slow", "tests/cuda", *session.posargs)
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """The tests of the cuda target on a real GPU, and then its race against PyTorch."""
+    install(session, "test", "bench")
+    session.run("pytest", "--numprocesses", "4", "-m", "gpu", "tests/cuda")
+    session.run("python", "-m", "benchmarks.gpu", *session.posargs)
+
+
+@nox.session
 def frameworks(session: nox.Session) -> None:
     """The documented recipes for models from JAX and TensorFlow."""
     needed = ("relax-core", "relax-patterns", "relax-frontend-onnx", "target-llvm")

@@ -37,11 +37,11 @@ def torch_module(name: str) -> torch.nn.Module:
     if model.checkpoint:
         network = architecture.from_pretrained(model.checkpoint, dtype=torch.float32)
     else:
-        network = _random_classifier(architecture, name)
+        network = random_classifier(architecture, name)
     return Positional(network, model).eval().requires_grad_(False)
 
 
-def _random_classifier(architecture: type, name: str) -> torch.nn.Module:
+def random_classifier(architecture: type, name: str) -> torch.nn.Module:
     torch.manual_seed(0)
     network = architecture(architecture.config_class(num_labels=1000, tf_padding=False))
     # With their initial statistics the batch norms let activations decay into denormals, which would

@@ -68,13 +68,13 @@ class Report:
             f"{self.processor}; threads: {self.threads}; rounds: {self.rounds}; "
             + ", ".join(f"{name} {version}" for name, version in versions.items()),
             "Latency in ms: the median, and half the interquartile range of the rounds.",
-            _table(self._latency_rows()),
+            markdown_table(self._latency_rows()),
             "Cold compile time in s.",
-            _table(self._rows(lambda r: _number(r.compile_seconds))),
+            markdown_table(self._rows(lambda r: _number(r.compile_seconds))),
             "Peak memory of the process in MB: after compiling / after running.",
-            _table(self._rows(_memory)),
+            markdown_table(self._rows(_memory)),
             "Relative L2 distance from the outputs of the first peer.",
-            _table(self._rows(lambda r: f"{r.error:.0e}" if r.seconds else "-")),
+            markdown_table(self._rows(lambda r: f"{r.error:.0e}" if r.seconds else "-")),
         ]
         if failures:
             parts += ["Failures (marked ! where there is a time):", "\n".join(failures)]
@@ -112,7 +112,7 @@ def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
-def _table(rows: list[list[str]]) -> str:
+def markdown_table(rows: list[list[str]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(*rows)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
     padded = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]

@@ -11,7 +11,8 @@ from relax.runtime.cache import cached
 
 HERE = Path(__file__).parent
 COMMON = ("-std=c++20", "-shared", "-fPIC", "-pipe", "-w", "-ffp-contract=off", "-fno-strict-aliasing")
-CHECKS = ("-fsanitize=bounds,alignment", "-fsanitize-undefined-trap-on-error")
+# Linking would take as long as compiling, and the process has all the symbols.
+KERNELS = ("-nostdlib", "-fsanitize=bounds,alignment", "-fsanitize-undefined-trap-on-error")
 # Threads tell whether they wait at the same barrier by their return addresses, so calls must not be cloned.
 FAST = ("-O1", "-march=native", "-fno-thread-jumps", "-fno-tree-ch", "-fno-math-errno")
 
@@ -58,7 +59,7 @@ def load(modules, fast):
             parts.append(text)
         parts.append("}")
     machine()
-    library = build("\n".join(parts), (*(FAST if fast else ("-O0",)), *CHECKS)) if counts else None
+    library = build("\n".join(parts), (*(FAST if fast else ("-O0",)), *KERNELS)) if counts else None
     return [
         {name: (library[f"entry{number}_{name}"], counts[number, name]) for name in module.functions}
         for number, module in enumerate(modules)

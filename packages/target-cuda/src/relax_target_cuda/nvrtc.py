@@ -18,7 +18,7 @@ from relax.runtime.cache import cached
 from relax_target_cuda.library import INSTALL, load_cupy
 
 # Contraction would make `x * s - max(x * s)` differ from zero at the maximum. Schedules ask for FMA by name.
-_OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v")
+_OPTIONS = ("--std=c++17", "--minimal", "--fmad=false", "--ptxas-options=-v")
 WIDE = "#define RELAX_WIDE\n"
 """Before the prelude, this makes indices 64 bits wide."""
 
