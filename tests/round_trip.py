@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from relax import analysis, ir, script, transform
+from relax.errors import UnsupportedError
 from relax.script.printing.document import write
 from relax.transform import sequential
 
@@ -20,7 +21,10 @@ def pytest_addoption(parser):
 
 
 def assert_round_trip(mod):
-    document = write(mod)
+    try:
+        document = write(mod, strict=True)
+    except UnsupportedError:  # an attribute is a Python object, which has no source
+        return
     text = "\n".join(document.out.lines)
     if hash(text) not in _passed:
         ir.assert_structural_equal(script.from_source(text, constants=list(document.constants)), mod)

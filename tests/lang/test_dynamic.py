@@ -66,8 +66,7 @@ def test_a_size_from_data_gets_a_symbol(load):
     def main(x: Vector):
         m = T.int64()
         with R.dataflow():
-            distinct = R.match_cast(R.unique(x), R.Tensor((m,), "float32"))
-            out = distinct * m
+            out = R.match_cast(R.unique(x), R.Tensor((m,), "float32")) * m
             R.output(out)
         return out
 
@@ -210,6 +209,19 @@ def test_each_call_has_its_own_symbols(load):
     vm = load(Module)
     assert vm["grow"](np.float32([0])).numpy().tolist() == list(range(8))
     assert vm["main"](np.float32([1, 2])).numpy().tolist() == [1, 2] * 4
+
+
+def test_a_check_that_passed_once_is_made_again(load):
+    @R.function
+    def main(x: R.Tensor, size: R.Shape(("n",)), pair: R.Tuple(R.Prim("int64", "n"), R.Object)):
+        return R.match_cast(x, Vector)
+
+    run = load(main)["main"]
+    for n in (2, 2, 3):
+        assert run(np.ones(n, "f"), [n], (n, None)).shape == (n,)
+    for x, size, first in [(np.ones(3, "f"), 2, 2), (np.ones(3), 3, 3), (np.ones(3, "f"), 3, 2)]:
+        with pytest.raises((ShapeError, DTypeError)):
+            run(x, [size], (first, None))
 
 
 def test_closures(load):

@@ -168,6 +168,14 @@ def test_untyped_programs_types_and_expressions_print():
     assert from_source(script.to_source(ty)) == ty
 
 
+def test_a_kernel_that_inlining_turned_into_index_arithmetic_reads_back():
+    x, steps = relax.var("x", (3, 3), "int64"), op.arange(3, dtype="int64")
+    distances = op.reshape(op.arange(x.shape[0]), (3, 1)) - steps
+    with relax.transform.PassContext(disabled_pass=["FoldConstant"]):
+        model = relax.compile(relax.Function([x], x + -op.minimum(distances, 0)))
+    assert model(np.zeros((3, 3), "int64")).tolist() == [[0, 1, 2], [0, 0, 1], [0, 0, 0]]
+
+
 def in_function(*lines):
     return '@R.function\ndef f(x: R.Tensor((2,), "float32"), c: R.Tensor((), "bool")):\n' + "".join(
         f"    {line}\n" for line in lines

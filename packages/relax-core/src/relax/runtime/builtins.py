@@ -14,7 +14,7 @@ from relax.op.core import fields_of
 from relax.plugins import suggestion
 from relax.runtime.objects import OBJECT_BUILTINS
 from relax.runtime.offloaded import offloaded
-from relax.runtime.values import Closure, ShapeTuple
+from relax.runtime.values import Closure, ShapeTuple, truth
 
 if TYPE_CHECKING:
     from relax.runtime.vm import VirtualMachine
@@ -84,7 +84,7 @@ def _formatted(context: Context, template: str, values: tuple[Any, ...]) -> str:
 
 
 def _assert(context: Context, cond: Any, template: str, *values: Any) -> tuple[()]:
-    if not context.vm.truth(cond):
+    if not truth(cond, context.vm.runner):
         raise FailedAssertionError(_formatted(context, template, values) or "an assertion failed")
     return ()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,3 +70,33 @@ def match(instruction: Match, values: Sequence[Any], symbols: dict[sym.Var, int]
             )
         detail = "" if isinstance(dim, int) else f", where {dim} = {expected}"
         raise ShapeError(f"{label} must be {ty}{detail}, but has the shape {tuple(actual)}")
+
+
+def _outline(value: Any, ty: ir.Type) -> Any:
+    """All that matching `value` against `ty` looks at."""
+    if type(ty) is ir.TensorType:
+        return type(value), getattr(value, "shape", None), getattr(value, "dtype", None)
+    if type(ty) is ir.TupleType and isinstance(value, tuple):
+        return len(value), list(map(_outline, value, ty.fields))
+    if type(value) is ShapeTuple or (type(ty) is ir.PrimType and ty.value is not None and type(value) is int):
+        return type(value), value
+    return object() if type(ty) is ir.PrimType and ty.value is not None else type(value)
+
+
+def matcher(instruction: Match, runner: Runner) -> Callable[[Sequence[Any], dict[sym.Var, int]], None]:
+    """`match` for one instruction. It remembers its last success, which is most often what a loop repeats."""
+    types, binds = instruction.types, instruction.binds
+    given = list(ir.TupleType(types).symbols.difference(binds))
+    last: tuple[Any, dict[sym.Var, int]] = None, {}
+
+    def check(values: Sequence[Any], symbols: dict[sym.Var, int]) -> None:
+        nonlocal last
+        outline = [*map(_outline, values, types), *map(symbols.get, given)]
+        known, bound = last
+        if outline == known:
+            symbols.update(bound)
+        else:
+            match(instruction, values, symbols, runner)
+            last = outline, {var: symbols[var] for var in binds}
+
+    return check

@@ -38,7 +38,7 @@ class _Recorder(VirtualMachine):
     def _step(self, step: Step, run: Callable[[], None], tensors: Callable[[], list[Any]]) -> None:
         self._timed((step, self._current), run)
 
-    def _observed(self, func: Any, name: str, run: Callable[[], Any], args: Callable[[], list[Any]]) -> Any:
+    def observed(self, func: Any, name: str, run: Callable[[], Any], args: Callable[[], list[Any]]) -> Any:
         callee = next((getattr(arg, "__name__", None) for arg in args()[:1] if callable(arg)), None)
         return self._timed(f"{name}({callee})" if callee else name, run)
 

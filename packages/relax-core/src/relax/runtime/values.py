@@ -89,6 +89,15 @@ def from_dlpack(source: Any) -> Tensor:
     return Tensor(np.from_dlpack(source))
 
 
+def truth(value: Any, runner: Runner) -> bool:
+    """Whether a condition of the VM holds."""
+    if not runner.is_tensor(value):
+        return bool(value)
+    if value.size != 1:
+        raise ShapeError(f"a condition must be a single value, but has the shape {value.shape}")
+    return bool(runner.to_host(value).item())
+
+
 def host_array(value: Any, label: str) -> Array:
     if isinstance(value, Tensor):
         return value.numpy()

@@ -5,30 +5,25 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from relax import dtypes, ir, sym
-from relax.errors import ExecutionError, InputError, IRError, ShapeError
+from relax import ir, sym
+from relax.errors import ExecutionError, InputError, IRError
 from relax.plugins import suggestion
-from relax.runtime import builtins
 from relax.runtime import program as vm
 from relax.runtime.direct import DirectCall
 from relax.runtime.executable import Executable
 from relax.runtime.forking import delaying_forks
-from relax.runtime.matching import match
+from relax.runtime.interpreter import Interpreter
 from relax.runtime.sizes import Sizer, Sizes
 from relax.runtime.target import Device, Observer, Runner, Target
-from relax.runtime.values import Closure, ShapeTuple, Tensor, to_vm
+from relax.runtime.values import Closure, Tensor, to_vm
 
 if TYPE_CHECKING:
     from relax.profiling import Profile
-
-_DEEPEST = 1_000_000
-"""How deep calls may nest, so that endless recursion is an error before memory runs out."""
 
 
 class VMInstrumentReturnKind(IntEnum):
@@ -36,16 +31,6 @@ class VMInstrumentReturnKind(IntEnum):
 
     NO_OP = 0
     SKIP_RUN = 1
-
-
-class _Frame:
-    __slots__ = ("code", "pc", "registers", "symbols", "target")
-
-    def __init__(
-        self, routine: vm.Routine, args: Sequence[Any], symbols: dict[sym.Var, int], target: int
-    ) -> None:
-        self.code, self.pc, self.symbols, self.target = routine.code, 0, symbols, target
-        self.registers = [*args, *[None] * (routine.registers - len(args))]
 
 
 class VirtualMachine:
@@ -74,6 +59,7 @@ class VirtualMachine:
             if self._runner is None:
                 runner = self._backend.load(self.exe, self.device)
                 self._constant_memory = set(map(_memory, runner.constants))
+                self._interpreter = Interpreter(self.exe.routines, runner)
                 self._runner = runner
             return self._runner
 
@@ -105,11 +91,11 @@ class VirtualMachine:
         """
 
         def observer(step: vm.Step, run: Callable[[], None], tensors: Callable[[], list[Any]]) -> None:
-            self._observed(step, step.name, run, tensors)
+            self.observed(step, step.name, run, tensors)
 
         self._instrument, self.observer = callback, callback and observer
 
-    def _observed(self, func: Any, name: str, run: Callable[[], Any], args: Callable[[], list[Any]]) -> Any:
+    def observed(self, func: Any, name: str, run: Callable[[], Any], args: Callable[[], list[Any]]) -> Any:
         if self._instrument is None:
             return run()
         answer = self._instrument(func, name, True, None, *map(self.to_python, args()))
@@ -171,32 +157,6 @@ class VirtualMachine:
     def sizes(self, segment: vm.Segment, symbols: dict[sym.Var, int]) -> Sizes:
         return _sizes(self._sizers, self.runner.threads, segment, symbols)
 
-    def _read(self, operand: vm.Operand, frame: _Frame) -> Any:
-        if type(operand) is vm.Reg:
-            return frame.registers[operand.index]
-        match operand:
-            case vm.Weight(index):
-                return self.runner.constants[index]
-            case vm.Pack(fields):
-                return tuple([self._read(field, frame) for field in fields])
-            case vm.View(source, shape):
-                return self._read(source, frame).reshape([sym.evaluate(dim, frame.symbols) for dim in shape])
-            case vm.Dims(values):
-                return ShapeTuple([sym.evaluate(dim, frame.symbols) for dim in values])
-            case vm.Literal(value):
-                return sym.evaluate(value, frame.symbols) if isinstance(value, sym.SymInt) else value
-            case vm.FunctionRef(name, extern):
-                return builtins.get_global_func(name) if extern else Closure(name)
-
-    def _enter(self, callee: Closure, args: Sequence[Any], target: int) -> _Frame:
-        routine = self.exe.routines.get(callee.function)
-        own = () if callee.symbols is None else (replace(callee, last=()) if callee.last else callee,)
-        if routine is None or len(args) + len(callee.last) != len(routine.params):
-            raise InputError(f"'{callee.function}' cannot be called with {len(args)} arguments here")
-        return _Frame(
-            routine, [*args, *callee.last, *callee.captured, *own], dict(callee.symbols or {}), target
-        )
-
     def invoke_closure(self, closure: Any, *args: Any) -> Any:
         """Call a closure that one of the functions returned."""
         if not isinstance(closure, Closure) or closure.function not in self.exe.routines:
@@ -207,80 +167,13 @@ class VirtualMachine:
         return self.to_python(self._owned(self.invoke(closure, values), set(map(_memory, kept))))
 
     def invoke(self, callee: Any, args: Sequence[Any]) -> Any:
-        """Call a closure or a Python function on values of the VM. Nested calls use a stack of our own."""
-        if not isinstance(callee, Closure):
-            if not callable(callee):
-                raise ExecutionError(f"a value of type {type(callee).__name__} cannot be called")
-            return self.from_python(callee(*map(self.to_python, args)))
-        frame, stack, runner, read = self._enter(callee, args, 0), [], self.runner, self._read
-        while True:
-            instruction = frame.code[frame.pc]
-            frame.pc += 1
-            values = [read(operand, frame) for operand in vm.operands_of(instruction)]
-            registers, result, returning = frame.registers, None, False
-            match instruction:
-                case vm.Run(targets, segment):
-                    sizes = self.sizes(segment, frame.symbols)
-                    inputs = [
-                        value
-                        if runner.is_tensor(value)
-                        else runner.to_device(np.array(value, dtypes.to_numpy(ty.dtype or "")))
-                        for value, ty in zip(values, segment.inputs)
-                    ]
-                    for target, output in zip(targets, runner.run(segment, inputs, sizes, self.observer)):
-                        registers[target] = output
-                case vm.Match():
-                    match(instruction, values, frame.symbols, runner)
-                case vm.Return():
-                    result, returning = values[0], True
-                case vm.Move(target):
-                    registers[target] = values[0]
-                case vm.Release(dead):
-                    for register in dead:
-                        registers[register] = None
-                case vm.Jump(to):
-                    if not values or not self.truth(values[0]):
-                        frame.pc = to
-                case vm.Item(target, _, index):
-                    if not isinstance(values[0], tuple) or not -len(values[0]) <= index < len(values[0]):
-                        raise ExecutionError(
-                            f"a value of type {type(values[0]).__name__} has no entry {index}"
-                        )
-                    registers[target] = values[0][index]
-                case vm.Invoke(target, _, _, tail) if isinstance(values[0], Closure):
-                    if not tail:
-                        stack.append(frame)
-                        if len(stack) > _DEEPEST:
-                            raise ExecutionError(
-                                f"calls nest more than {_DEEPEST:,} deep in '{values[0].function}'"
-                            )
-                    frame = self._enter(values[0], values[1:], frame.target if tail else target)
-                case vm.Invoke(target, _, _, returning):
-                    registers[target] = result = self.invoke(values[0], values[1:])
-                case vm.Close(target, function, _, symbols):
-                    registers[target] = Closure(
-                        function, tuple(values), {var: frame.symbols[var] for var in symbols}
-                    )
-                case vm.Builtin(target, name, _, attrs, ty):
-                    builtin, context = (
-                        builtins.BUILTINS[name],
-                        builtins.Context(self, attrs, ty, frame.symbols),
-                    )
-                    registers[target] = self._observed(
-                        builtin, name, lambda: builtin(context, *values), lambda: values
-                    )
-            if returning:
-                if not stack:
-                    return result
-                target, frame = frame.target, stack.pop()
-                frame.registers[target] = result
-
-    def truth(self, value: Any) -> bool:
-        if not self.runner.is_tensor(value):
-            return bool(value)
-        if value.size != 1:
-            raise ShapeError(f"a condition must be a single value, but has the shape {value.shape}")
-        return bool(self.runner.to_host(value).reshape(()))
+        """Call a closure or a Python function on values of the VM."""
+        runner = self.runner
+        if isinstance(callee, Closure):
+            return self._interpreter.run(self, callee, args)
+        if not callable(callee):
+            raise ExecutionError(f"a value of type {type(callee).__name__} cannot be called")
+        return to_vm(callee(*map(self.to_python, args)), ir.ObjectType(), "a callback's result", runner)
 
 
 def _sizes(

@@ -17,7 +17,7 @@ from relax.op.external import call_packed
 from relax.script.namespaces import Operators
 from relax.script.parsing.decorators import function
 from relax.script.parsing.source import handed_constant
-from relax.script.words import directive
+from relax.script.words import Cast, directive
 
 __all__ = [
     "Call",
@@ -48,7 +48,7 @@ __all__ = [
 _Maker = TypeVar("_Maker")
 _operators = Operators()
 
-dataflow, output, func_attr, match_cast = map(directive, ("dataflow", "output", "func_attr", "match_cast"))
+dataflow, output, func_attr = map(directive, ("dataflow", "output", "func_attr"))
 op = ir.Op.get
 shape = ir.ShapeExpr
 prim_value = ir.PrimValue
@@ -99,6 +99,11 @@ def Callable(params: Any = None, ret: Any = None, purity: bool = True) -> ir.Fun
     if params is not None:
         params = list(map(as_type, params if isinstance(params, Sequence) else [params]))
     return ir.FuncType(params, None if ret is None else as_type(ret), purity)
+
+
+def match_cast(value: Any, ty: Any = None, *, struct_info: Any = None) -> ir.Expr:
+    """`value`, checked at run time to have the type `ty`, which binds the new symbols in it."""
+    return Cast(value, as_type(struct_info if ty is None else ty))
 
 
 def tuple(*fields: Any) -> ir.Tuple:

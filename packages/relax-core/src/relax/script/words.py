@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from relax import ir
 from relax.errors import ScriptError
 
 
@@ -25,6 +26,15 @@ class Directive:
 
     def __repr__(self) -> str:
         return f"{self.kind}(...)"
+
+
+class Cast(ir.SeqExpr):
+    """`R.match_cast(value, ty)`: a binding where it is assigned, and an expression anywhere else."""
+
+    def __init__(self, value: Any, ty: ir.Type) -> None:
+        self.binding = ir.MatchCast(ir.DataflowVar("cast", ty), ir.expr.as_expr(value), ty)
+        super().__init__([ir.BindingBlock([self.binding])], self.binding.var)
+        self._ty = ty
 
 
 def directive(kind: str) -> Callable[..., Any]:

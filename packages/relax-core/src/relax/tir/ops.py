@@ -215,4 +215,4 @@ def rebuild(prim: Prim, args: tuple[Expr, ...]) -> Expr:
         return _choose(prim.op, *args)
     if len(args) == 2:
         return binary(prim.op, *args)
-    return unary("not", args[0]) if prim.op == "not" else Prim.make(prim.op, prim.dtype, *args)
+    return unary(prim.op, args[0]) if prim.op in ("not", "neg") else Prim.make(prim.op, prim.dtype, *args)

@@ -20,6 +20,7 @@ from relax.script.parsing.evaluator import (
     is_directive,
     plain_parameters,
 )
+from relax.script.words import Cast
 
 
 @dataclass
@@ -173,7 +174,7 @@ class GraphParser:
             self.open[-1].attrs.update(*value.args)
         elif is_directive(value, "output"):
             raise IRError("R.output belongs at the end of a `with R.dataflow()`")
-        elif is_directive(value, "match_cast") or isinstance(value, ir.Expr):
+        elif isinstance(value, ir.Expr):
             self.bind("_", value, None)
         elif not isinstance(value, str):
             raise IRError(f"{value!r} does nothing as a statement of a graph function")
@@ -212,7 +213,7 @@ class GraphParser:
                 self.assign(part, item, None)
         elif is_directive(value, "meta_var"):
             self.evaluate.env[target.id] = value.args[0]
-        elif stated is not None or _holds_expr(value) or is_directive(value, "match_cast"):
+        elif stated is not None or _holds_expr(value):
             self.evaluate.env[target.id] = self.bind(target.id, value, stated)
         elif is_directive(value, "symbol"):
             raise IRError("symbols are declared at the top of the function, outside its blocks and branches")
@@ -220,11 +221,8 @@ class GraphParser:
             self.evaluate.env[target.id] = value
 
     def bind(self, name: str, value: Any, stated: ir.Type | None) -> ir.Var:
-        if is_directive(value, "match_cast"):
-            given = [*value.args, *value.options.values()]
-            if len(given) != 2:
-                raise IRError("R.match_cast takes a value and a type")
-            return self.cast(name, self.builder.operand(given[0]), as_type(given[1]), stated)
+        if isinstance(value, Cast):
+            return self.cast(name, self.builder.operand(value.binding.value), value.binding.ty, stated)
         return self.bind_flat(name, self.builder.normalize(value), stated)
 
     def bind_flat(self, name: str, value: ir.Expr, stated: ir.Type | None) -> ir.Var:
@@ -311,9 +309,7 @@ class GraphParser:
                 ]:
                     self.statements(first)
                     with self.source.at(last):  # the result needs no binding of its own
-                        result = self.value(value)
-                        is_cast = is_directive(result, "match_cast")
-                        return self.builder.close(self.bind(name, result, None) if is_cast else result)
+                        return self.builder.close(self.value(value))
             self.statements(body)
             results = list(map(self.evaluate.lookup, names))
             return self.builder.close(results[0] if len(names) == 1 else results)
