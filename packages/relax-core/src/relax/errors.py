@@ -18,6 +18,7 @@ __all__ = [
     "RelaxError",
     "ScriptError",
     "ShapeError",
+    "TuningWarning",
     "UnsupportedError",
 ]
 
@@ -92,3 +93,7 @@ class OutOfMemoryError(ExecutionError, MemoryError):
 
 class DeviceError(RelaxError, RuntimeError):
     """A device is absent or cannot run this code."""
+
+
+class TuningWarning(UserWarning):
+    """A tuning record, or part of one, does not apply. Those kernels get their default schedules."""

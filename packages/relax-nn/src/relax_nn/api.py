@@ -33,7 +33,17 @@ from relax_nn.layers import (
     Linear,
     RMSNorm,
 )
-from relax_nn.module import Module, ModuleList, Parameter, Placeholder, Sequential, emit, emit_te, init_params
+from relax_nn.module import (
+    Module,
+    ModuleList,
+    Parameter,
+    Placeholder,
+    Sequential,
+    emit,
+    emit_te,
+    emit_te_inplace,
+    init_params,
+)
 
 __all__ = [
     "ELU",
@@ -70,6 +80,7 @@ __all__ = [
     "Tanh",
     "emit",
     "emit_te",
+    "emit_te_inplace",
     "init_params",
     "register_gradient",
     "register_te_gradient",

@@ -94,6 +94,11 @@ def emit_te(func: Callable[..., Any], *args: Any, **kwargs: Any) -> ir.Var:
     return _builder().emit_te(func, *args, **kwargs)
 
 
+def emit_te_inplace(func: Callable[..., Any], *args: Any, **kwargs: Any) -> ir.Var:
+    """`BlockBuilder.emit_te_inplace` in the function that is being built."""
+    return _builder().emit_te_inplace(func, *args, **kwargs)
+
+
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 

@@ -24,6 +24,7 @@ _UNNAMED = "relax_kernel"
 
 class LLVMBackend(Backend):
     options = ("mcpu", "mtriple", "mattr", "vector-bits", "registers")
+    writes_in_place = True
 
     def __init__(self, target: Target, weights: WeightStore) -> None:
         super().__init__(target, weights)

@@ -8,7 +8,10 @@ from typing import Any
 
 from relax import ir, plugins, transform
 from relax.driver.model import Model
+from relax.driver.records import TuningRecord, TuningSource, assemble_tuned
+from relax.driver.specializing import Specializations, hide_versions, specializing
 from relax.errors import InputError, ModelError, PluginError
+from relax.lowering.aliasing import note_writes_to_caller
 from relax.runtime import Executable, Target
 from relax.runtime.assembler import assemble
 from relax.runtime.forking import delaying_forks
@@ -25,8 +28,13 @@ def build(
     target: str | Target | None = None,
     *,
     pipeline: Callable[[ir.IRModule], ir.IRModule] | None = None,
+    specialize: Specializations = (),
+    tuning: TuningSource | None = None,
 ) -> Executable:
-    """Compile a module under the current `PassContext`. `pipeline` replaces the target's default passes."""
+    """Compile a module under the current `PassContext`. `pipeline` replaces the target's default passes.
+
+    `specialize` adds versions for fixed sizes, as in `[{"seq": 128}]`. `tuning` is what `relax.tune` found.
+    """
     if isinstance(mod, ir.Function):
         mod = ir.IRModule.from_expr(mod)
     if not isinstance(mod, ir.IRModule):
@@ -34,8 +42,22 @@ def build(
             f"relax.build takes an IRModule, not {type(mod).__name__}; relax.compile imports models"
         )
     chosen = Target(target)
-    lowered = (pipeline or transform.default_pipeline(chosen))(mod)
-    return assemble(ir.normalize_module(lowered), chosen)
+    record = None if tuning is None else TuningRecord.of(tuning)
+    lowered = lower(mod, chosen, pipeline, specialize)
+    exe = assemble(lowered, chosen) if record is None else assemble_tuned(lowered, chosen, record)
+    hide_versions(exe)
+    return exe
+
+
+def lower(
+    mod: ir.IRModule,
+    target: Target,
+    pipeline: Callable[[ir.IRModule], ir.IRModule] | None,
+    specialize: Specializations,
+) -> ir.IRModule:
+    """The module after all passes."""
+    mod, passes = note_writes_to_caller(mod), pipeline or transform.default_pipeline(target)
+    return ir.normalize_module((specializing(passes, mod, specialize) if specialize else passes)(mod))
 
 
 @delaying_forks()
@@ -64,7 +86,15 @@ def import_model(source: Any, **options: Any) -> ir.IRModule:
 
 
 @delaying_forks()
-def compile(source: Any, target: str | Target | None = None, **options: Any) -> Model:
-    """Import and compile a model, once for all its shapes. `options` go to the frontend."""
+def compile(
+    source: Any,
+    target: str | Target | None = None,
+    *,
+    specialize: Specializations = (),
+    tuning: TuningSource | None = None,
+    **options: Any,
+) -> Model:
+    """Import and compile a model, once for all its shapes. `options` go to the frontend; see `build` too."""
     chosen = Target(target)
-    return Model(build(import_model(source, **options), chosen))
+    record = None if tuning is None else TuningRecord.of(tuning)
+    return Model(build(import_model(source, **options), chosen, specialize=specialize, tuning=record))

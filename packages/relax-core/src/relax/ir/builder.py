@@ -219,6 +219,16 @@ class BlockBuilder(Emitter):
         """Emit `call_te(func, *args, **kwargs)`."""
         return self.emit(self.call_te(func, *args, **kwargs), name_hint)
 
+    def emit_te_inplace(
+        self, func: Callable[..., Any], *args: Any, inplace_indices: int | Sequence[int] = 0, **kwargs: Any
+    ) -> Var:
+        """`emit_te` as a `call_tir_inplace`. The indices count the distinct tensors among the arguments."""
+        call = self.call_te(func, *args, **kwargs)
+        attrs = {
+            "inplace_indices": inplace_indices if isinstance(inplace_indices, Sequence) else [inplace_indices]
+        }
+        return self.emit(Call(Op.get("call_tir_inplace"), call.args, attrs, call.ty_args))
+
     def call_te_with_grad(
         self,
         func: Callable[..., Any],

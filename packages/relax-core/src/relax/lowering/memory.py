@@ -11,6 +11,7 @@ from relax import dtypes, ir, sym
 from relax.lowering.stage_kinds import is_reshape
 from relax.lowering.tracing import kernel_of, shape_of_type
 from relax.op.core import CALL_TIR, fields_of
+from relax.op.inplace import CALL_TIR_INPLACE
 from relax.sym import Dim
 from relax.transform import PassContext, module_pass
 
@@ -51,6 +52,9 @@ def _plan(seq: ir.SeqExpr, functions: Any, slots: dict[_Tensor, int]) -> None:
             ]
             holds[var] = [tensor for tensor, _ in made[step]]
             last_use |= {tensor: max(step, last_use.get(tensor, 0)) for tensor in used + holds[var]}
+        elif isinstance(value, ir.Call) and value.op is CALL_TIR_INPLACE:
+            holds[var] = used
+            last_use |= {tensor: max(step, last_use[tensor]) for tensor in used}
         elif kernel is not None or isinstance(value, ir.Var | ir.Tuple | ir.TupleGetItem):
             picked = isinstance(value, ir.TupleGetItem) and {source for source, _ in used} == {
                 value.tuple_value

@@ -105,6 +105,7 @@ from relax.op.indexing import (
     strided_slice,
     take,
 )
+from relax.op.inplace import call_tir_inplace
 from relax.op.layout import layout_transform
 from relax.op.linear_algebra import linear, matmul, outer
 from relax.op.manipulation import (
@@ -159,6 +160,7 @@ __all__ = [
     "call_packed",
     "call_pure_packed",
     "call_tir",
+    "call_tir_inplace",
     "call_tir_with_grad",
     "ceil",
     "check_sizes",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 from relax import ir, sym, te
@@ -11,6 +12,7 @@ from relax.errors import CompileError, DTypeError, IRError, RelaxError
 from relax.ir.expr import as_seq
 from relax.ir.infer import call_result
 from relax.ir.types import bound_symbols, paired_dims
+from relax.lowering.inplace import lower_inplace_calls
 from relax.lowering.stage_kinds import is_reshape
 from relax.lowering.tracing import is_concrete, kernel_of, kernel_operands, kernel_scalars, shape_of_type
 from relax.op.core import CALL_TIR, CHECK_SIZES, SHAPE_OF, checked_condition, fields_of
@@ -22,7 +24,7 @@ from relax.runtime.builtins import BUILTINS
 from relax.runtime.executable import Executable
 from relax.runtime.memory import WeightStore, array_identity
 from relax.runtime.segments import Buffer, OpenSegment, Storage
-from relax.runtime.target import Target
+from relax.runtime.target import AddKernel, Target
 from relax.sym import Dim
 from relax.te.evaluate import Array
 
@@ -40,9 +42,10 @@ _Value: TypeAlias = "vm.Operand | _Stored | ir.Constant | tuple[_Value, ...]"
 
 
 class _Module:
-    def __init__(self, mod: ir.IRModule, target: Target) -> None:
+    def __init__(self, mod: ir.IRModule, target: Target, add_kernel: AddKernel | None) -> None:
         self.mod, self.weights = mod, WeightStore()
         self.backend = target.backend(target, self.weights)
+        self.add_kernel = partial(add_kernel, self.backend) if add_kernel else self.backend.add_kernel
         self.routines: dict[str, vm.Routine] = {}
         self.constants: list[Array] = []
         self._numbers: dict[object, tuple[int, Array]] = {}
@@ -318,7 +321,10 @@ class _Function:
         for guard in guards:
             self.guard(guard.cond, f"{_label(call, var)}: {guard.message}")
         results: list[_Value]
-        if is_reshape(func) and isinstance(args[0].ty, ir.TensorType):
+        if len(call.args) > 3:  # from lower_inplace_calls: the tensor that the kernel writes into
+            results = [self.value(call.args[3])]
+            self.step(segment, str(call.args[0]), var.origin, func, values, [*sources, *results], shapes)
+        elif is_reshape(func) and isinstance(args[0].ty, ir.TensorType) and not call.attrs.get("copies"):
             source = sources[0]
             results = [
                 _Stored(source.storage, shapes[1])
@@ -350,7 +356,7 @@ class _Function:
         constants = {
             index: value.data for index, value in enumerate(tensors) if isinstance(value, ir.Constant)
         }
-        launch = self.module.backend.add_kernel(name, bare, constants)
+        launch = self.module.add_kernel(name, bare, constants)
         declared = (*func.inputs, *func.outputs)
         buffers = []
         for choice in (*launch.inputs, *range(len(func.inputs), len(declared))):
@@ -403,8 +409,9 @@ def _with_releases(code: list[vm.Instruction]) -> tuple[vm.Instruction, ...]:
     return tuple(replace(part, to=moved[part.to]) if isinstance(part, vm.Jump) else part for part in result)
 
 
-def assemble(mod: ir.IRModule, target: Target) -> Executable:
-    module, public = _Module(mod, target), set(mod.entry_points())
+def assemble(mod: ir.IRModule, target: Target, add_kernel: AddKernel | None = None) -> Executable:
+    mod = lower_inplace_calls(mod, target.backend.writes_in_place, target.name)
+    module, public = _Module(mod, target, add_kernel), set(mod.entry_points())
     for name, func in ir.remove_unused_functions(mod).functions.items():
         if isinstance(func, ir.Function):
             module.routines[name] = _Function(module, name).assemble(func, [], name in public)

@@ -17,6 +17,7 @@ from relax.runtime.matching import match
 from relax.runtime.sizes import REMEMBERED, Sizes
 from relax.runtime.target import Runner
 from relax.runtime.values import ShapeTuple
+from relax.runtime.writable import check_writable
 
 _Shortcut = Callable[[Sequence[Any]], list[Any]]
 
@@ -26,12 +27,30 @@ def _positions(operands: Sequence[vm.Operand], registers: Sequence[int]) -> list
     return found if len(found) == len(operands) else None
 
 
+def _is_number(ty: ir.Type) -> bool:
+    return isinstance(ty, ir.PrimType) and ty.dtype == "int64"
+
+
+def _needs_no_conversion(arg: Any, ty: ir.Type) -> bool:
+    if type(arg) is int or not isinstance(ty, ir.TensorType):
+        return type(arg) is int and _is_number(ty) and -(1 << 63) <= arg < 1 << 63
+    return bool(arg.flags.c_contiguous and arg.dtype == dtypes.to_numpy(ty.dtype or ""))
+
+
 class DirectCall:
-    """Given arguments, it returns the list of the results, or None to leave the call to the VM."""
+    """Given arguments, it returns the list of the results, or None to leave the call to the VM.
+
+    `version` gives the call that is specialised for some values of the symbols, if there is one.
+    """
 
     def __init__(
-        self, routine: vm.Routine, runner: Runner, sizes: Callable[[vm.Segment, dict[sym.Var, int]], Sizes]
+        self,
+        routine: vm.Routine,
+        runner: Runner,
+        sizes: Callable[[vm.Segment, dict[sym.Var, int]], Sizes],
+        version: Callable[[dict[sym.Var, int]], DirectCall | None],
     ) -> None:
+        self._version = version
         self._routine, self._runner, self._sizes = routine, runner, sizes
         self._known: dict[Any, _Shortcut] = {}
         self._run: vm.Run | None = None
@@ -44,10 +63,13 @@ class DirectCall:
             return
         self._checks = [part for part in code[:-2] if isinstance(part, vm.Match)]
         of_shapes = all(isinstance(source, vm.Dims) for check in self._checks[1:] for source in check.sources)
-        tensors = all(isinstance(ty, ir.TensorType) and ty.dtype for ty in routine.params)
+        numbers = {index for index, ty in enumerate(routine.params) if _is_number(ty)}
+        tensors = all(_is_number(ty) or (isinstance(ty, ir.TensorType) and ty.dtype) for ty in routine.params)
         tensors &= isinstance(routine.result, ir.TupleType) == isinstance(end.source, vm.Pack)
         results = end.source.fields if isinstance(end.source, vm.Pack) else (end.source,)
-        inputs, outputs = _positions(run.args, range(len(routine.params))), _positions(results, run.targets)
+        inputs = _positions(run.args, range(len(routine.params)))
+        outputs = _positions(results, [*run.targets, *routine.written])
+        tensors &= numbers.isdisjoint(inputs or ())
         plain = len(self._checks) == len(code) - 2 and of_shapes and tensors and runner.is_tensor(np.empty(0))
         if plain and inputs is not None and outputs is not None and len(set(outputs)) == len(outputs):
             self._run, self._inputs, self._outputs = run, inputs, outputs
@@ -55,9 +77,12 @@ class DirectCall:
     def __call__(self, args: Sequence[Any]) -> list[Any] | None:
         key: list[Any] = []
         for arg in args:
-            if type(arg) is not np.ndarray:
+            if type(arg) is np.ndarray:
+                key += arg.shape, arg.strides, arg.dtype
+            elif type(arg) is int:
+                key.append(arg)
+            else:
                 return None
-            key += arg.shape, arg.strides, arg.dtype
         shortcut = self._known.get(tuple(key)) or self._prepare(tuple(key), args)
         return None if shortcut is None else shortcut(args)
 
@@ -65,13 +90,19 @@ class DirectCall:
         params = self._routine.params
         if self._run is None or len(args) != len(params):
             return None
-        if not all(
-            arg.flags.c_contiguous and arg.dtype == dtypes.to_numpy(getattr(ty, "dtype", ""))
-            for arg, ty in zip(args, params)
-        ):
+        if not all(map(_needs_no_conversion, args, params)):
             return None
         symbols: dict[sym.Var, int] = {}
         match(self._checks[0], args, symbols, self._runner)
+        version = self._version(symbols)
+        shortcut = version._prepare(key, args) if version else self._shortcut(self._run, symbols)
+        if len(self._known) >= REMEMBERED:
+            self._known = {}
+        if shortcut is not None:
+            self._known[key] = shortcut
+        return shortcut
+
+    def _shortcut(self, instruction: vm.Run, symbols: dict[sym.Var, int]) -> _Shortcut:
         for check in self._checks[1:]:
             dims = [source.values for source in check.sources if isinstance(source, vm.Dims)]
             match(
@@ -80,15 +111,17 @@ class DirectCall:
                 symbols,
                 self._runner,
             )
-        run = self._runner.shortcut(self._run.segment, self._sizes(self._run.segment, symbols))
-        inputs, outputs = self._inputs, self._outputs
+        run = self._runner.shortcut(instruction.segment, self._sizes(instruction.segment, symbols))
+        routine, inputs, outputs, written = self._routine, self._inputs, self._outputs, self._routine.written
 
         def reordered(args: Sequence[Any]) -> list[Any]:
+            if written:
+                check_writable(routine, args, args)
             results = run([args[position] for position in inputs])
+            results += [args[position] for position in written]
             return [results[position] for position in outputs]
 
-        in_order = inputs == list(range(len(args))) and outputs == list(range(len(self._run.targets)))
-        if len(self._known) >= REMEMBERED:
-            self._known = {}
-        shortcut = self._known[key] = run if in_order else reordered
-        return shortcut
+        in_order = [inputs, outputs] == [
+            list(range(len(part))) for part in (routine.params, instruction.targets)
+        ]
+        return run if in_order and not written else reordered

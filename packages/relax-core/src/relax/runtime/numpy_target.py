@@ -23,6 +23,8 @@ class NumpyCode(Code):
 
 
 class NumpyBackend(Backend):
+    writes_in_place = True
+
     def __init__(self, target: Target, weights: WeightStore) -> None:
         super().__init__(target, weights)
         self._numbers: dict[te.PrimFunc, int] = {}
@@ -105,6 +107,10 @@ class NumpyRunner(HostRunner):
 
     def run_kernel(self, kernel: int, buffers: list[Array], scalars: tuple[int, ...]) -> None:
         func = self._kernels[kernel]
-        results = te.evaluate(func.outputs, dict(zip(func.inputs, buffers)), dict(zip(func.symbols, scalars)))
-        for output, result in zip(buffers[len(func.inputs) :], results):
+        inputs, outputs = (
+            dict(zip(func.inputs, buffers)),
+            dict(zip(func.outputs, buffers[len(func.inputs) :])),
+        )
+        results = te.evaluate(func.outputs, inputs, dict(zip(func.symbols, scalars)), into=outputs)
+        for output, result in zip(outputs.values(), results):
             output[...] = result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -214,6 +215,19 @@ class Routine:
     code: tuple[Instruction, ...]
     public: bool = False
     attrs: ir.Attrs = ir.Attrs()  # noqa: RUF009  (it is immutable)
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        """The positions of the parameters whose tensors it overwrites."""
+        return tuple(self.attrs.get("written_params", ()))
+
+    def version_for(self, symbols: Mapping[sym.Var, int]) -> str | None:
+        """The first of the routines specialised from this one that suits these values of its symbols."""
+        for name, sizes in self.attrs.get("versions", ()):
+            fixed = dict(sizes)
+            if all(fixed.get(var.name, value) == value for var, value in symbols.items()):
+                return str(name)
+        return None
 
 
 def operands_of(instruction: Instruction) -> tuple[Operand, ...]:

@@ -142,6 +142,8 @@ class Backend:
 
     options: ClassVar[Sequence[str]] = ()
     device_kind: ClassVar[str] = "cpu"
+    writes_in_place: ClassVar[bool] = False
+    """Whether a step's output may be one of its segment's inputs, whose other elements then stay."""
 
     def __init__(self, target: Target, weights: WeightStore) -> None:
         self.target, self.weights = target, weights
@@ -152,6 +154,20 @@ class Backend:
         Equal kernels arrive as one object, and their guards are checked by the VM.
         """
         raise NotImplementedError
+
+    def parameters(self, func: te.PrimFunc, constants: Mapping[int, Array]) -> Mapping[str, Sequence[int]]:
+        """What tuning may choose in this kernel's schedule, each with all the values that are valid."""
+        return {}
+
+    def add_tuned_kernel(
+        self, name: str, func: te.PrimFunc, constants: Mapping[int, Array], settings: Mapping[str, int]
+    ) -> Launch:
+        """`add_kernel`, with valid values for some of its `parameters`."""
+        raise NotImplementedError
+
+    def machine_name(self) -> str:
+        """What the code is for. A tuning record applies only where this is the same."""
+        return str(self.target)
 
     def finish(self) -> Code:
         raise NotImplementedError
@@ -181,3 +197,7 @@ class Backend:
     def check_device(cls, exe: Executable, device: Device) -> None:
         if not isinstance(device, Device) or device.kind != cls.device_kind:
             raise DeviceError(f"code for '{exe.target}' runs on relax.{cls.device_kind}(), not on {device!r}")
+
+
+AddKernel = Callable[[Backend, str, te.PrimFunc, Mapping[int, Array]], Launch]
+"""Stands in for `Backend.add_kernel`, to tune the kernel."""

@@ -18,9 +18,11 @@ from relax.runtime.direct import DirectCall
 from relax.runtime.executable import Executable
 from relax.runtime.forking import delaying_forks
 from relax.runtime.interpreter import Interpreter
+from relax.runtime.matching import match
 from relax.runtime.sizes import Sizer, Sizes
 from relax.runtime.target import Device, Observer, Runner, Target
 from relax.runtime.values import Closure, Tensor, to_vm
+from relax.runtime.writable import check_writable
 
 if TYPE_CHECKING:
     from relax.profiling import Profile
@@ -117,7 +119,11 @@ class VirtualMachine:
     def direct(self, name: str) -> DirectCall:
         if name not in self._direct:
             sizes = functools.partial(_sizes, self._sizers, self.runner.threads)
-            self._direct[name] = DirectCall(self.exe.routines[name], self.runner, sizes)
+            routine = self.exe.routines[name]
+            versions = {version: self.direct(version) for version, _ in routine.attrs.get("versions", ())}
+            self._direct[name] = DirectCall(
+                routine, self.runner, sizes, lambda symbols: versions.get(routine.version_for(symbols))
+            )
         return self._direct[name]
 
     def call(self, name: str, args: Sequence[Any]) -> Any:
@@ -134,7 +140,14 @@ class VirtualMachine:
             self.from_python(arg, ty, f"input '{label}'")
             for arg, ty, label in zip(args, routine.params, routine.names)
         ]
-        taken = {_memory(tensor) for tensor in self._tensors(tuple(values))}
+        if routine.written:
+            check_writable(routine, args, values)
+        if "versions" in routine.attrs and isinstance(check := routine.code[0], vm.Match):
+            symbols: dict[sym.Var, int] = {}
+            match(check, values, symbols, self.runner)
+            name = routine.version_for(symbols) or name
+        read = [value for position, value in enumerate(values) if position not in routine.written]
+        taken = {_memory(tensor) for tensor in self._tensors(tuple(read))}
         return self._owned(self.invoke(Closure(name), values), taken)
 
     def _tensors(self, value: Any) -> list[Any]:

@@ -207,9 +207,16 @@ def _run(body: tir.Body, memory: dict[Any, Array], values: dict[Any, Any]) -> No
 
 
 def evaluate(
-    outputs: Sequence[Tensor], inputs: Mapping[Tensor, Array], symbols: Mapping[sym.Var, int] | None = None
+    outputs: Sequence[Tensor],
+    inputs: Mapping[Tensor, Array],
+    symbols: Mapping[sym.Var, int] | None = None,
+    *,
+    into: Mapping[Tensor, Array] | None = None,
 ) -> list[Array]:
-    """The values of `outputs`. They may be read-only views of the inputs."""
+    """The values of `outputs`. They may be read-only views of the inputs.
+
+    Loops that fill a tensor of `into` write to that array, and leave the rest of it as it is.
+    """
     memory: dict[Any, Array] = dict(inputs)
     values: dict[Any, Any] = dict(symbols or {})
     with np.errstate(all="ignore"):
@@ -222,9 +229,8 @@ def evaluate(
             scope = _Scope(memory, values)
             if isinstance(tensor, Written):
                 for output in tensor.loops.outputs:
-                    memory[output] = np.zeros(
-                        tuple(map(scope.dim, output.shape)), dtypes.to_numpy(output.dtype)
-                    )
+                    shape, dtype = tuple(map(scope.dim, output.shape)), dtypes.to_numpy(output.dtype)
+                    memory[output] = into[output] if into and output in into else np.zeros(shape, dtype)
                 _run(tensor.loops.body, memory, dict(values))
                 continue
             assert isinstance(tensor, Computed), f"{tensor.name} has no value"

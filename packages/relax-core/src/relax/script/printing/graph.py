@@ -269,12 +269,23 @@ def _plain(printer: GraphPrinter, call: ir.Call) -> list[str] | None:
 
 
 def _into_outputs(printer: GraphPrinter, call: ir.Call) -> list[str] | None:
-    if not isinstance(call.args[1], ir.Tuple) or (call.attrs and call.op_name != "call_tir"):
+    if (
+        len(call.args) > 3
+        or not isinstance(call.args[1], ir.Tuple)
+        or (call.attrs and call.op_name != "call_tir")
+    ):
         return None
     func = printer.expr(call.args[0]) if call.op_name == "call_tir" else _callee(printer, call.args[0])
     arguments = [func, printer.expr(call.args[1]), f"out_ty={printer.type(call.ty_args[0])}"]
     arguments += [f"tir_vars={text}" for text in printer.each(call.args[2:])]
     return [*arguments, f"attrs={printer.attribute(call.attrs)}"] if call.attrs else arguments
+
+
+def _in_place(printer: GraphPrinter, call: ir.Call) -> list[str] | None:
+    plain = _into_outputs(printer, ir.Call(ir.Op.get("call_tir"), call.args, None, call.ty_args))
+    if plain is None or list(call.attrs) != ["inplace_indices"]:
+        return None
+    return [*plain, f"inplace_indices={list(call.attrs.inplace_indices)}"]
 
 
 def _format(printer: GraphPrinter, template: ir.Expr) -> str:
@@ -285,6 +296,7 @@ _BUILTINS: dict[str | None, Callable[[GraphPrinter, ir.Call], list[str] | None]]
     **dict.fromkeys(("shape_of", "tensor_to_shape", "call_packed", "call_pure_packed"), _plain),
     **dict.fromkeys(("make_closure", "invoke_closure", "invoke_pure_closure"), _plain),
     **dict.fromkeys(("call_tir", "call_dps_packed"), _into_outputs),
+    "call_tir_inplace": _in_place,
     "print": lambda p, call: [*p.each(call.args[1:]), _format(p, call.args[0])],
     "assert_op": lambda p, call: [
         p.expr(call.args[0]),

@@ -1,0 +1,161 @@
+"""Tuning records: their file, and compiling with one."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from relax import ir, te
+from relax.errors import InputError, ModelError, TuningWarning
+from relax.plugins import suggestion
+from relax.runtime import Backend, Executable, Launch, Target
+from relax.runtime.assembler import assemble
+from relax.runtime.files import replacing
+from relax.te.evaluate import Array
+
+_FORMAT, _VERSION = "relax-tuning", 1
+Settings: TypeAlias = Mapping[str, int]
+TuningSource: TypeAlias = "TuningRecord | str | os.PathLike[str]"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The `settings` of one kernel. Its `name` and the `speedup` that was measured are for the reader."""
+
+    settings: Settings
+    name: str = ""
+    speedup: float | None = None
+
+
+@dataclass(frozen=True)
+class TuningRecord:
+    """Schedule parameters for one `machine`, by the fingerprints of kernels."""
+
+    machine: str
+    kernels: Mapping[str, Choice]
+    source: str = field(default="the tuning record", compare=False, repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        kernels = {key: asdict(choice) for key, choice in self.kernels.items()}
+        content = {"format": _FORMAT, "version": _VERSION, "machine": self.machine, "kernels": kernels}
+        with replacing(path) as file:
+            file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> TuningRecord:
+        try:
+            content = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+            return _parsed(content, os.fspath(path))
+        except OSError as error:
+            raise ModelError(
+                f"the tuning record {os.fspath(path)} cannot be read: {error.strerror}"
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{os.fspath(path)} is not a valid tuning record: {error}") from None
+
+    @staticmethod
+    def of(source: TuningSource) -> TuningRecord:
+        if not isinstance(source, TuningRecord | str | os.PathLike):
+            raise InputError(f"tuning takes a path or the result of relax.tune, not {type(source).__name__}")
+        return source if isinstance(source, TuningRecord) else TuningRecord.load(source)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    seen: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in seen:
+            raise ValueError(f'"{key}" is given twice')
+        seen[key] = value
+    return seen
+
+
+def _fields(value: Any, what: str, required: Mapping[str, type], optional: Sequence[str] = ()) -> None:
+    if not isinstance(value, dict):
+        raise ValueError(f"{what} must be a JSON object")
+    for key in value.keys() - {*required, *optional}:
+        raise ValueError(f'{what} has the unknown field "{key}"{suggestion(key, [*required, *optional])}')
+    for key, kind in required.items():
+        if not isinstance(value.get(key), kind):
+            raise ValueError(f'{what} needs "{key}", {"a string" if kind is str else "a JSON object"}')
+
+
+def _parsed(content: Any, source: str) -> TuningRecord:
+    if not isinstance(content, dict) or content.get("format") != _FORMAT:
+        raise ValueError(f'it lacks "format": "{_FORMAT}"')
+    if content.get("version") != _VERSION or content["version"] is True:
+        version = json.dumps(content.get("version"))
+        raise ValueError(f'its "version" is {version}, and this release of Relax reads {_VERSION}')
+    _fields(content, "it", {"machine": str, "kernels": dict}, ("format", "version"))
+    kernels = {}
+    for key, entry in content["kernels"].items():
+        _fields(entry, f"kernel {key}", {"settings": dict}, ("name", "speedup"))
+        for name, value in entry["settings"].items():
+            if type(value) not in (int, float) or value % 1:
+                raise ValueError(f'"{name}" of kernel {key} must be a whole number, not {json.dumps(value)}')
+        settings = {name: int(value) for name, value in entry["settings"].items()}
+        kernels[key] = Choice(settings, str(entry.get("name") or ""), entry.get("speedup"))
+    return TuningRecord(content["machine"], kernels, source)
+
+
+class Tuned:
+    """Adds kernels with the settings of `record`, and notes what it meets. See `AddKernel`."""
+
+    def __init__(self, record: TuningRecord | None, *, surveying: bool = False) -> None:
+        self._record, self._surveying = record, surveying
+        self._known: dict[tuple[te.PrimFunc, frozenset[int]], str] = {}
+        self.machine: str | None = None
+        self.keys: dict[int, str] = {}
+        """The fingerprint behind each `Step.kernel`."""
+        self.parameters: dict[str, Mapping[str, Sequence[int]]] = {}
+        """Those of the kernels that the record has, or when surveying of all."""
+
+    def __call__(
+        self, backend: Backend, name: str, func: te.PrimFunc, constants: Mapping[int, Array]
+    ) -> Launch:
+        self.machine, record = self.machine or backend.machine_name(), self._record
+        if (identity := (func, frozenset(constants))) not in self._known:
+            text = f"{func.fingerprint}\n{sorted(constants)}"
+            self._known[identity] = hashlib.sha256(text.encode()).hexdigest()[:16]
+        key = self._known[identity]
+        choice = record.kernels.get(key) if record and record.machine == self.machine else None
+        if key not in self.parameters and (choice or self._surveying):
+            self.parameters[key] = backend.parameters(func, constants)
+        if record and choice and choice.settings:
+            _check(choice.settings, self.parameters[key], f"{record.source}: kernel {key} ({name})")
+            launch = backend.add_tuned_kernel(name, func, constants, choice.settings)
+        else:
+            launch = backend.add_kernel(name, func, constants)
+        self.keys[launch.kernel] = key
+        return launch
+
+
+def _check(settings: Settings, parameters: Mapping[str, Sequence[int]], where: str) -> None:
+    for name, value in settings.items():
+        if name not in parameters:
+            hint, known = suggestion(name, parameters) or ".", ", ".join(parameters) or "none"
+            raise ModelError(f"{where} has no parameter '{name}'{hint} It has: {known}")
+        if type(value) is not int or value not in parameters[name]:
+            valid = ", ".join(map(str, parameters[name]))
+            raise ModelError(f"{where} cannot have {name} = {value!r}. The valid values are: {valid}")
+
+
+def assemble_tuned(mod: ir.IRModule, target: Target, record: TuningRecord) -> Executable:
+    exe = assemble(mod, target, tuned := Tuned(record))
+    problem = None
+    if tuned.machine not in (None, record.machine):
+        problem = f"is for '{record.machine}', but this is '{tuned.machine}'; it is ignored"
+    elif record.kernels and not tuned.parameters:
+        problem = "has no kernel of this model; it was made for another model, specialisation or release"
+    elif missing := [
+        choice.name or key for key, choice in record.kernels.items() if key not in tuned.parameters
+    ]:
+        problem = f"has kernels that this model lacks, which are ignored: {', '.join(missing)}"
+    if problem:
+        warnings.warn(f"{record.source} {problem}", TuningWarning, stacklevel=2)
+    return exe

@@ -1,0 +1,52 @@
+"""Checking the arguments that a function overwrites."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from relax.errors import InputError
+from relax.runtime.program import Routine
+from relax.runtime.values import Tensor, host_array
+from relax.te.evaluate import Array
+
+
+def _leaves(arg: Any, value: Any) -> Iterator[tuple[Any, Array]]:
+    if type(value) is tuple:
+        for pair in zip(arg, value):
+            yield from _leaves(*pair)
+    elif isinstance(value, np.ndarray):
+        yield arg, value
+
+
+def _is_own_memory(arg: Any, array: Array, label: str) -> bool:
+    if not isinstance(arg, np.ndarray | Tensor) and not hasattr(arg, "__dlpack__"):
+        return False
+    return not array.size or host_array(arg, label).ctypes.data == array.ctypes.data
+
+
+def check_writable(routine: Routine, args: Sequence[Any], values: Sequence[Any]) -> None:
+    """Insist that writing to `values` changes the caller's `args`, and only those that it should."""
+    spans, positions = [], set(routine.written)
+    for position, name in enumerate(routine.names):
+        written, label = position in positions, f"input '{name}'"
+        for arg, array in _leaves(args[position], values[position]):
+            if written and arg is not array and not _is_own_memory(arg, array, label):
+                raise InputError(
+                    f"{label} is updated in place, so it must be a C-contiguous, aligned array of "
+                    f"{array.dtype} already; a converted copy would take the update"
+                )
+            if written and not array.flags.writeable:
+                raise InputError(f"{label} is updated in place, but is read-only")
+            if array.size:
+                spans.append((start := array.ctypes.data, start + array.nbytes, written, name))
+    spans.sort()
+    for index, (_, end, written, name) in enumerate(spans):
+        for start, _, also_written, other in spans[index + 1 :]:
+            if start >= end:
+                break
+            if written or also_written:
+                changed, second = (name, other) if written else (other, name)
+                raise InputError(f"input '{changed}' is updated in place, but shares memory with '{second}'")
