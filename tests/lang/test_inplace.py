@@ -125,7 +125,9 @@ def test_no_variable_changes_its_value(load, body):
     assert x.tolist() == [2, 3, 6]
 
 
-@pytest.mark.parametrize("through", [lambda x: x * 1, lambda x: op.reshape(x, (N,)), lambda x: -(-x)])
+@pytest.mark.parametrize(
+    "through", [lambda x: x * 1, lambda x: op.reshape(x, (N,)), lambda x: op.negative(-x)]
+)
 def test_a_result_that_equals_a_parameter_is_not_the_parameter(load, through):
     x = np.float32([1, 2])
     main = load(build(lambda bb, x: bb.emit_te_inplace(increment, bb.emit(through(x))), vector()))["main"]

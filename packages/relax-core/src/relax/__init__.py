@@ -36,7 +36,7 @@ if TYPE_CHECKING:
         target,
         vm,
     )
-    from relax.driver import Model, build, compile, load
+    from relax.driver import Model, TuningRecord, build, compile, load, tune
     from relax.errors import RelaxError
     from relax.ir import (
         Binding,
@@ -125,6 +125,7 @@ __all__ = [
     "Target",
     "TensorStructInfo",
     "TensorType",
+    "TuningRecord",
     "Tuple",
     "TupleGetItem",
     "TupleStructInfo",
@@ -161,6 +162,7 @@ __all__ = [
     "te",
     "tir",
     "transform",
+    "tune",
     "var",
     "vm",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
 from relax import dtypes, te, tir
@@ -16,7 +16,7 @@ from relax_target_llvm.emit.functions import emit_kernel, emit_routine
 from relax_target_llvm.machine import Machine, describe
 from relax_target_llvm.runner import NativeRunner
 from relax_target_llvm.schedule.choice import Scheduled, Scheduler
-from relax_target_llvm.schedule.knobs import Knobs
+from relax_target_llvm.schedule.knobs import Knobs, consulted, values_of
 from relax_target_llvm.schedule.plan import Prepared
 
 _UNNAMED = "relax_kernel"
@@ -29,7 +29,7 @@ class LLVMBackend(Backend):
     def __init__(self, target: Target, weights: WeightStore) -> None:
         super().__init__(target, weights)
         self.machine = describe(target.options)
-        self._schedulers: dict[tuple[te.PrimFunc, frozenset[int]], Scheduler] = {}
+        self._schedulers: dict[tuple[te.PrimFunc, frozenset[int], Knobs], Scheduler] = {}
         self._numbers: dict[Scheduled, int] = {}
         self._prepared: dict[Hashable, tuple[Array, object]] = {}
         self._texts = {"runtime": codegen.runtime_text(self.machine)}
@@ -38,13 +38,24 @@ class LLVMBackend(Backend):
         )
 
     def add_kernel(self, name: str, func: te.PrimFunc, constants: Mapping[int, Array]) -> Launch:
-        key = func, frozenset(constants)
+        return self.add_tuned_kernel(name, func, constants, {})
+
+    def parameters(self, func: te.PrimFunc, constants: Mapping[int, Array]) -> Mapping[str, Sequence[int]]:
+        used = consulted(
+            lambda knobs: Scheduler(func, frozenset(constants), self.machine, knobs).for_call(constants)
+        )
+        return {name: values for name, values in values_of(self.machine).items() if name in used}
+
+    def machine_name(self) -> str:
+        machine, bits = self.machine, self.machine.vector_bytes * 8
+        return f"llvm {machine.arch} {machine.cpu}, {machine.registers} registers of {bits} bits"
+
+    def add_tuned_kernel(
+        self, name: str, func: te.PrimFunc, constants: Mapping[int, Array], settings: Mapping[str, int]
+    ) -> Launch:
+        key = func, frozenset(constants), Knobs(**settings)
         if key not in self._schedulers:
-            self._schedulers[key] = Scheduler(
-                *key,
-                self.machine,
-                Knobs(),
-            )
+            self._schedulers[key] = Scheduler(*key[:2], self.machine, key[2])
         scheduled = self._schedulers[key].for_call(constants)
         kernel = scheduled.kernel
         if scheduled not in self._numbers:

@@ -43,3 +43,15 @@ Seed = Annotated[int, typer.Option("--seed", min=0, metavar="N", help="Seed of t
 Warmup = Annotated[int, typer.Option("--warmup", min=0, metavar="N", help="Calls before measuring.")]
 ProfiledRuns = Annotated[int, typer.Option("--runs", min=1, metavar="N", help="Calls to measure.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Specialize = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--specialize",
+        metavar="NAME=SIZE,...",
+        help="Add a version for these sizes, as in batch=1,seq=128. Repeat for more versions.",
+    ),
+]
+Tuning = Annotated[
+    Path | None,
+    typer.Option("--tuning", metavar="FILE.json", readable=False, help="Apply a record from `relax tune`."),
+]

@@ -10,13 +10,13 @@ from relax.driver import TensorSpec
 from relax.errors import InputError, OutOfMemoryError
 
 
-def parse_dims(options: Sequence[str]) -> list[tuple[str, int]]:
+def parse_dims(options: Sequence[str], flag: str = "--dim") -> list[tuple[str, int]]:
     """The names and sizes in `--dim NAME=SIZE` options."""
     pairs = []
     for option in options:
         name, _, size = option.rpartition("=")
         if not name or not size.isdecimal():
-            raise InputError(f"--dim takes NAME=SIZE with a whole number, as in batch=1, not '{option}'")
+            raise InputError(f"{flag} takes NAME=SIZE with a whole number, as in batch=1, not '{option}'")
         pairs.append((name, int(size)))
     return pairs
 
@@ -25,7 +25,9 @@ def symbols_of(specs: Sequence[TensorSpec]) -> list[str]:
     return list(dict.fromkeys(dim for spec in specs for dim in spec.shape or () if isinstance(dim, str)))
 
 
-def resolve_dims(given: Sequence[tuple[str, int]], symbols: Sequence[str]) -> dict[str, int]:
+def resolve_dims(
+    given: Sequence[tuple[str, int]], symbols: Sequence[str], flag: str = "--dim"
+) -> dict[str, int]:
     """Sizes by symbol, where each was given under its name or a prefix that no other has."""
     sizes: dict[str, int] = {}
     for name, size in given:
@@ -34,9 +36,9 @@ def resolve_dims(given: Sequence[tuple[str, int]], symbols: Sequence[str]) -> di
             known = f"the symbolic ones are {', '.join(symbols)}" if symbols else "all their sizes are fixed"
             raise InputError(f"the model's inputs have no dimension '{name}'; {known}")
         if len(matches) > 1:
-            raise InputError(f"--dim {name} could mean {' or '.join(matches)}; give more of the name")
+            raise InputError(f"{flag} {name} could mean {' or '.join(matches)}; give more of the name")
         if sizes.setdefault(matches[0], size) != size:
-            raise InputError(f"--dim gives {matches[0]} two sizes, {sizes[matches[0]]} and {size}")
+            raise InputError(f"{flag} gives {matches[0]} two sizes, {sizes[matches[0]]} and {size}")
     return sizes
 
 

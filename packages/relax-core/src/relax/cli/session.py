@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,10 @@ from relax.cli import progress, tensor_files
 from relax.cli.output import Record, duration_text, note, tensor_record
 from relax.cli.random_inputs import parse_dims, random_inputs, resolve_dims, symbols_of
 from relax.cli.tensor_files import Array
+from relax.driver.specializing import symbol_names
 from relax.errors import InputError
+from relax.ir import IRModule
+from relax.runtime import Executable, Target
 from relax.runtime.saving import is_saved
 
 # The name is None for a bare .npy file, which stands for a model's only input.
@@ -45,23 +48,52 @@ def start(
     seed: int,
     target: str | None,
     threads: int | None,
+    specialize: Sequence[str] | None = None,
+    tuning: Path | None = None,
 ) -> Session:
     """Act on the options of `relax.cli.options`. Faults in them show before compiling where they can."""
-    if files and dims:
-        raise InputError("--dim sizes random inputs, so it cannot be combined with --input")
-    if target and is_saved(path):
-        raise InputError(f"{path} is compiled already, so --target does not apply")
-    given = [pair for option in files or () for pair in _read(option)]
-    sizes = parse_dims(dims or ())
+    for flag, value in (("--target", target), ("--specialize", specialize), ("--tuning", tuning)):
+        if value and is_saved(path):
+            raise InputError(f"{path} is compiled already, so {flag} does not apply")
+    inputs_for = inputs_from(files, dims, seed)
+    use_threads(threads)
+    with progress.compiling(path.name):
+        started = time.perf_counter()
+        model = driver.load(path) if is_saved(path) else driver.Model(build(path, target, specialize, tuning))
+        seconds = time.perf_counter() - started
+    return Session(path, model, inputs_for(model.inputs), seconds)
+
+
+def use_threads(threads: int | None) -> None:
     if threads is not None:
         os.environ["RELAX_NUM_THREADS"] = str(threads)
 
-    with progress.compiling(path.name):
-        started = time.perf_counter()
-        model = driver.load(path) if is_saved(path) else driver.compile(path, target=target)
-        seconds = time.perf_counter() - started
-    inputs = _by_name(given, model.inputs) if files else _random(model.inputs, sizes, seed)
-    return Session(path, model, inputs, seconds)
+
+def build(
+    path: Path, target: str | None, specialize: Sequence[str] | None, tuning: Path | None
+) -> Executable:
+    chosen, record = Target(target), tuning and driver.TuningRecord.load(tuning)
+    mod = driver.import_model(path)
+    return driver.build(mod, chosen, specialize=specializations(specialize, mod), tuning=record)
+
+
+def specializations(options: Sequence[str] | None, mod: IRModule) -> list[dict[str, int]]:
+    flag = "--specialize"
+    return [
+        resolve_dims(parse_dims([part.strip() for part in option.split(",")], flag), symbol_names(mod), flag)
+        for option in options or ()
+    ]
+
+
+def inputs_from(
+    files: Sequence[str] | None, dims: Sequence[str] | None, seed: int
+) -> Callable[[Sequence[driver.TensorSpec]], dict[str, Array]]:
+    """Read the options now, and give a function from a model's signature to its inputs."""
+    if files and dims:
+        raise InputError("--dim sizes random inputs, so it cannot be combined with --input")
+    given = [pair for option in files or () for pair in _read(option)]
+    sizes = parse_dims(dims or ())
+    return lambda specs: _by_name(given, specs) if files else _random(specs, sizes, seed)
 
 
 def _read(option: str) -> _Given:

@@ -3,5 +3,17 @@
 from relax.driver.compiling import build, compile, import_model
 from relax.driver.loading import load
 from relax.driver.model import Model, TensorSpec, signature
+from relax.driver.records import TuningRecord
+from relax.driver.tuning import tune
 
-__all__ = ["Model", "TensorSpec", "build", "compile", "import_model", "load", "signature"]
+__all__ = [
+    "Model",
+    "TensorSpec",
+    "TuningRecord",
+    "build",
+    "compile",
+    "import_model",
+    "load",
+    "signature",
+    "tune",
+]

@@ -45,7 +45,7 @@ def _checked(wanted: Specializations, known: list[str]) -> list[_Sizes]:
 
 
 def _with_versions(mod: ir.IRModule, wanted: list[_Sizes]) -> ir.IRModule:
-    functions = dict(mod.functions)
+    functions, unused = dict(mod.functions), dict.fromkeys(wanted)
     for name in mod.entry_points():
         func, versions = mod[name], []
         for sizes in wanted:
@@ -57,21 +57,19 @@ def _with_versions(mod: ir.IRModule, wanted: list[_Sizes]) -> ir.IRModule:
                 version = ir.rewrite_bindings(func, None, ir.Emitter(mod), fixed)
             except RelaxError as error:
                 raise type(error)(f"'{name}' cannot be specialized for {text}: {error}") from None
+            unused.pop(sizes, None)
             versions.append((f"{name}[{text}]", sizes))
             functions[f"{name}[{text}]"] = version.with_attr("global_symbol", f"{name}[{text}]")
         functions[name] = func.with_attrs(
             {"global_symbol": name} | ({"versions": versions} if versions else {})
         )
-    for sizes in wanted:
-        if not any(sizes == own for f in functions.values() for _, own in f.attrs.get("versions", ())):
-            raise ShapeError(
-                f"cannot specialize for {dict(sizes)}, since no one function has all these sizes"
-            )
+    for sizes in unused:
+        raise ShapeError(f"cannot specialize for {dict(sizes)}, since no one function has all these sizes")
     return mod.with_functions(functions)
 
 
 def specializing(pipeline: _Passes, mod: ir.IRModule, wanted: Specializations) -> _Passes:
-    """`pipeline`, adding the versions just before fusion: by then the weights are final, and so are shared."""
+    """`pipeline`, adding the versions just before fusion, when the weights are final and so are shared."""
     sizes = _checked(wanted, symbol_names(mod))
 
     @transform.module_pass(name="Specialize")

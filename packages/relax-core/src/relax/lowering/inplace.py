@@ -105,7 +105,8 @@ def _updating(kernel: te.PrimFunc, position: int) -> te.PrimFunc | None:
         output = _after_the_copy(stage, old)
     else:
         output = _changed_elements(stage, old) if isinstance(stage, te.Computed) else None
-    return output and te.PrimFunc.of([t for t in kernel.inputs if t is not old], [output], kernel.guards)
+    others = [tensor for tensor in kernel.inputs if tensor is not old]
+    return None if output is None else te.PrimFunc.of(others, [output], kernel.guards)
 
 
 def _into(call: ir.Call, target: ir.Expr) -> ir.Call:

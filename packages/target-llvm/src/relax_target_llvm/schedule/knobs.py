@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from relax_target_llvm.machine import Machine
 
@@ -16,8 +18,35 @@ class Knobs:
     chunk_kib: int | None = None
     block_rows: int = 264
     """Enough that a panel's trip from memory is well paid for, and few enough that the sums stay in L2."""
+    own_rows: int = 48
+    """From this many rows for each thread on, threads divide the rows rather than the columns. Each then
+    reads all the weights, but from kernel to kernel its rows stay in its own cache."""
     winograd: int | None = None
     """The output tile of a 3x3 convolution: 2, 4, or 0 for the direct method."""
 
     def chunk_bytes(self, machine: Machine) -> int:
         return self.chunk_kib << 10 if self.chunk_kib else machine.l2 // 8
+
+
+def values_of(machine: Machine) -> dict[str, tuple[int, ...]]:
+    """What each knob may be set to, the knobs that matter most first. Saved records rely on these values."""
+    return {
+        "winograd": (0, 2, 4),
+        "vectors": (1, 2, 3, 4) if machine.registers < 32 else (1, 2, 3, 4, 5, 6),
+        "own_rows": (6, 24, 48, 4096),
+        "chunk_kib": (16, 32, 64, 128, 256),
+        "block_rows": (48, 96, 264, 528),
+    }
+
+
+def consulted(schedule: Callable[[Knobs], object]) -> set[str]:
+    """The names that `schedule` looks up in the default knobs."""
+    names: set[str] = set()
+
+    class Watched(Knobs):
+        def __getattribute__(self, name: str) -> Any:
+            names.add(name)
+            return super().__getattribute__(name)
+
+    schedule(Watched())
+    return names

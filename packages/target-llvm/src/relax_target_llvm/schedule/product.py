@@ -20,9 +20,6 @@ from relax_target_llvm.statements import define
 
 _TASK_ELEMENTS = 1 << 13
 """A task takes several panels if they are smaller than this."""
-_OWN_ROWS = 48
-"""From this many rows for each thread on, threads divide the rows rather than the columns. Each then reads
-all the weights, but from kernel to kernel its rows stay in its own cache."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +78,7 @@ class Product:
 class _Loops:
     def __init__(self, plan: Plan, tile: Tile, rows: Rows, packed: tir.Buffer, epilogue: Epilogue) -> None:
         self.b, self.tile, self.rows, self.packed, self.end = plan.builder, tile, rows, packed, epilogue
-        self.block_rows = plan.knobs.block_rows
+        self.block_rows, self.own_rows = plan.knobs.block_rows, plan.knobs.own_rows
         pieces = 1 if tile.bits else sym.ceildiv(rows.depth, chunk_depth(plan, tile))
         self.pieces = define(self.b, sym.maximum(pieces, 1), "pieces")
         even = rows.depth if sym.same(self.pieces, 1) else sym.ceildiv(rows.depth, self.pieces * 4) * 4
@@ -100,7 +97,7 @@ class _Loops:
         )
         bands = define(b, sym.ceildiv(panels, sym.maximum(each, 1)), "bands")
         owners = define(
-            b, sym.minimum(height // (tir.THREADS * _OWN_ROWS), 1) * (tir.THREADS - 1) + 1, "owners"
+            b, sym.minimum(height // (tir.THREADS * self.own_rows), 1) * (tir.THREADS - 1) + 1, "owners"
         )
         blocks = define(b, sym.ceildiv(height, owners * self.block_rows) * owners, "blocks")
         # Few tasks that do not divide among the threads are each cut into one for every thread.

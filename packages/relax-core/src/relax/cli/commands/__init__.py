@@ -1,6 +1,6 @@
 """The subcommands, one to a file. A function's name, parameters and docstring make its command."""
 
-from relax.cli.commands import bench, check, compile, export, inspect, passes, plugins, profile, run
+from relax.cli.commands import bench, check, compile, export, inspect, passes, plugins, profile, run, tune
 
 COMMANDS = (
     run.run,
@@ -9,6 +9,7 @@ COMMANDS = (
     check.check,
     compile.compile,
     export.export,
+    tune.tune,
     inspect.inspect,
     passes.passes,
     plugins.plugins,

@@ -26,13 +26,24 @@ def bench(
     warmup: options.Warmup = 3,
     seed: options.Seed = 0,
     target: options.Target = None,
+    specialize: options.Specialize = None,
+    tuning: options.Tuning = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure a model's latency, and its spread."""
     if not 0 < seconds < math.inf:
         raise typer.BadParameter(f"{seconds} is not a positive duration", param_hint="'--seconds'")
-    ready = session.start(model, files=files, dims=dims, seed=seed, target=target, threads=threads)
+    ready = session.start(
+        model,
+        files=files,
+        dims=dims,
+        seed=seed,
+        target=target,
+        threads=threads,
+        specialize=specialize,
+        tuning=tuning,
+    )
     with progress.activity(f"Timing {model.name}", animated=False) as update:
         for _ in range(warmup):
             ready.model.run(ready.inputs)

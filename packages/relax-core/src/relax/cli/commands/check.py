@@ -24,6 +24,8 @@ def check(
         ),
     ] = None,
     target: options.Target = None,
+    specialize: options.Specialize = None,
+    tuning: options.Tuning = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
@@ -31,7 +33,16 @@ def check(
     from relax.frontend.onnx._comparison import Comparison, reference_runtime
 
     reference_runtime()
-    ready = session.start(model, files=files, dims=dims, seed=seed, target=target, threads=threads)
+    ready = session.start(
+        model,
+        files=files,
+        dims=dims,
+        seed=seed,
+        target=target,
+        threads=threads,
+        specialize=specialize,
+        tuning=tuning,
+    )
     with progress.activity(f"Running {model.name}"):
         results = ready.model.run(ready.inputs)
         # ONNX Runtime converts no input by itself.

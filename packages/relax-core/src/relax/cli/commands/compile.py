@@ -8,7 +8,7 @@ import typer
 from rich.filesize import decimal
 
 from relax import driver
-from relax.cli import options, output, progress
+from relax.cli import options, output, progress, session
 
 
 def compile(
@@ -18,6 +18,8 @@ def compile(
         typer.Option("--output", "-o", metavar="OUT.rlx", help="Default: the model's name, in this folder."),
     ] = None,
     target: options.Target = None,
+    specialize: options.Specialize = None,
+    tuning: options.Tuning = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile a model to a .rlx file, which loads without compiling."""
@@ -25,7 +27,7 @@ def compile(
     output.check_destination(destination, ".rlx")
     with progress.compiling(model.name):
         started = time.perf_counter()
-        compiled = driver.compile(model, target=target)
+        compiled = driver.Model(session.build(model, target, specialize, tuning))
         seconds = time.perf_counter() - started
         compiled.save(destination)
     size, chosen = destination.stat().st_size, compiled.exe.target

@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from relax import driver
-from relax.cli import options, output, progress
+from relax.cli import options, output, progress, session
 
 
 def export(
@@ -21,11 +20,12 @@ def export(
         ),
     ] = None,
     target: options.Target = None,
+    tuning: options.Tuning = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile a model to an object file, weights and a C header, which need no Python."""
     with progress.compiling(model.name):
-        exe = driver.build(driver.import_model(model), target)
+        exe = session.build(model, target, None, tuning)
         files = exe.export_library(folder, _c_name(model.stem) if name is None else name)
     sizes = {str(path): path.stat().st_size for path in files}
     if as_json:

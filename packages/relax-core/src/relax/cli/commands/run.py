@@ -22,13 +22,24 @@ def run(
     dims: options.Dims = None,
     seed: options.Seed = 0,
     target: options.Target = None,
+    specialize: options.Specialize = None,
+    tuning: options.Tuning = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile a model, run it once and summarise its outputs."""
     if destination:
         tensor_files.check_destination(destination)
-    ready = session.start(model, files=files, dims=dims, seed=seed, target=target, threads=threads)
+    ready = session.start(
+        model,
+        files=files,
+        dims=dims,
+        seed=seed,
+        target=target,
+        threads=threads,
+        specialize=specialize,
+        tuning=tuning,
+    )
     with progress.activity(f"Running {model.name}"):
         started = time.perf_counter()
         results = ready.model.run(ready.inputs)

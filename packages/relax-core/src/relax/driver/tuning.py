@@ -1,0 +1,193 @@
+"""`relax.tune`: measuring other schedules for a model's hottest kernels.
+
+Kernels are timed inside the model, since their speed depends on what the others leave in the caches.
+One trial changes a parameter of every hot kernel at once, and takes turns with the default build.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from relax import dtypes, ir
+from relax.driver.compiling import import_model, lower
+from relax.driver.model import Model
+from relax.driver.records import Choice, Tuned, TuningRecord
+from relax.driver.specializing import Specializations, hide_versions
+from relax.errors import InputError, UnsupportedError
+from relax.runtime import Target
+from relax.runtime.assembler import assemble
+from relax.runtime.program import Step
+
+_HOT = 0.01
+"""The share of the model's time from which a kernel is tuned."""
+_MARGIN = 0.02
+"""How much faster a choice must surely be. Builds that differ only in their addresses differ by this."""
+_FEWEST_TURNS, _MOST_TURNS = 10, 400
+_CLOSING_TRIALS = 3
+"""The time that is kept back for confirming the winners."""
+_TOLERANCE = 2e-5
+"""The relative error that another order of a sum may bring."""
+_WHOLE = ""
+"""Stands for the model among the fingerprints of its kernels."""
+
+
+def surely_below(ratios: list[float]) -> float:
+    """A bound that the median of such ratios is below, with 99% confidence by the sign test."""
+    rank = math.ceil(len(ratios) / 2 + 1.17 * math.sqrt(len(ratios)))
+    return sorted(ratios)[rank] if rank < len(ratios) else math.inf
+
+
+def _agree(actual: Any, expected: Any) -> bool:
+    if isinstance(expected, list):
+        return len(actual) == len(expected) and all(map(_agree, actual, expected))
+    a, b = np.asarray(actual), np.asarray(expected)
+    if a.shape != b.shape or not dtypes.is_float(b.dtype.name):
+        return np.array_equal(a, b)
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    finite = np.isfinite(b)
+    close = np.linalg.norm(a[finite] - b[finite]) <= _TOLERANCE * np.linalg.norm(b[finite])
+    return bool(close) and np.array_equal(a[~finite], b[~finite], equal_nan=True)
+
+
+class _Build:
+    """The model under one record, with inputs of its own, which it may overwrite."""
+
+    def __init__(self, mod: ir.IRModule, target: Target, tuned: Tuned, inputs: Mapping[str, Any]) -> None:
+        exe = assemble(mod, target, tuned)
+        hide_versions(exe)
+        self.model, self._keys = Model(exe), tuned.keys
+        self._inputs = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in inputs.items()}
+        self.outputs = [np.copy(y) if isinstance(y, np.ndarray) else y for y in self.model.run(self._inputs)]
+
+    def whole(self) -> dict[str, float]:
+        start = time.perf_counter()
+        self.model.run(self._inputs)
+        return {_WHOLE: time.perf_counter() - start}
+
+    def kernels(self) -> dict[str, float]:
+        seconds: dict[str, float] = defaultdict(float)
+
+        def observer(step: Step, run: Callable[[], None], tensors: object) -> None:
+            start = time.perf_counter()
+            run()
+            seconds[self._keys[step.kernel]] += time.perf_counter() - start
+
+        self.model.vm.observer = observer
+        try:
+            self.model.run(self._inputs)
+        finally:
+            self.model.vm.observer = None
+        return seconds
+
+
+class _Search:
+    def __init__(
+        self, mod: ir.IRModule, target: Target, inputs: Mapping[str, Any], report: Callable[[str], None]
+    ) -> None:
+        self._mod, self._target, self._inputs, self._report = mod, target, inputs, report
+        self._default = _Build(mod, target, survey := Tuned(None, surveying=True), inputs)
+        self._shortest_trial = 0.0
+        self._machine = survey.machine or str(target)
+        self._names = {
+            survey.keys[step.kernel]: step.name for step in reversed(self._default.model.exe.steps())
+        }
+        if not any(survey.parameters.values()):
+            raise UnsupportedError(f"no kernel of this model has parameters to tune on '{target}'")
+        runs = [self._default.kernels() for _ in range(3)]
+        seconds = {key: min(run[key] for run in runs) for key in runs[0]}
+        self._untried = {
+            key: [(name, value) for name, values in survey.parameters[key].items() for value in values]
+            for key, spent in seconds.items()
+            if spent >= _HOT * sum(seconds.values())
+        }
+
+    def _record(self, choices: Mapping[str, Choice]) -> TuningRecord:
+        return TuningRecord(self._machine, dict(choices))
+
+    def _ratios(
+        self, choices: Mapping[str, Choice], measure: Callable[[_Build], dict[str, float]], until: float
+    ) -> dict[str, list[float]]:
+        """For each turn, the time with `choices` over the default's. Nothing if the outputs differ."""
+        start = time.perf_counter()
+        rival = _Build(self._mod, self._target, Tuned(self._record(choices)), self._inputs)
+        ratios: dict[str, list[float]] = defaultdict(list)
+        if not _agree(rival.outputs, self._default.outputs):
+            self._report("a trial changed the outputs, and is dropped")
+            return ratios
+        for turn in range(_MOST_TURNS):
+            if turn == _FEWEST_TURNS:
+                self._shortest_trial = time.perf_counter() - start
+            if turn >= _FEWEST_TURNS and time.perf_counter() > until:
+                break
+            # Each goes first in turn, since the second of two finds the caches and the clock changed.
+            times = {build: measure(build) for build in (rival, self._default)[:: -1 if turn % 2 else 1]}
+            for key in times[rival].keys() & times[self._default].keys():
+                ratios[key].append(times[rival][key] / max(times[self._default][key], 1e-9))
+        return ratios
+
+    def _winners(
+        self, trial: Mapping[str, Choice], best: Mapping[str, Choice], until: float
+    ) -> dict[str, Choice]:
+        """The choices of `trial` that beat both the default and the `best` so far."""
+        ratios = self._ratios({**best, **trial}, _Build.kernels, until)
+        return {
+            key: Choice(choice.settings, self._names[key], round(1 / float(np.median(ratios[key])), 3))
+            for key, choice in trial.items()
+            if surely_below(ratios[key]) * ((key in best and best[key].speedup) or 1) < 1 - _MARGIN
+        }
+
+    def run(self, deadline: float) -> TuningRecord:
+        best: dict[str, Choice] = {}
+        trials = max(map(len, self._untried.values()), default=0)
+        for number in range(trials):
+            start = time.perf_counter()
+            if number and start + self._shortest_trial * (1 + _CLOSING_TRIALS) > deadline:
+                break
+            self._report(f"trial {number + 1} of {trials}, {len(best)} kernels faster")
+            trial = {
+                key: Choice({**(best[key].settings if key in best else {}), **dict([untried[number]])})
+                for key, untried in self._untried.items()
+                if number < len(untried)
+            }
+            best |= self._winners(
+                trial, best, start + (deadline - start) / (trials - number + _CLOSING_TRIALS)
+            )
+        return self._record(self._confirmed(best, deadline))
+
+    def _confirmed(self, best: dict[str, Choice], deadline: float) -> dict[str, Choice]:
+        """Measure the winners afresh, since the best of many trials is also the luckiest."""
+        self._report(f"confirming {len(best)} kernels")
+        if best:
+            best = self._winners(best, {}, (time.perf_counter() + deadline) / 2)
+        # A kernel may gain at the cost of its neighbours.
+        whole = self._ratios(best, _Build.whole, deadline)[_WHOLE] if best else []
+        return best if whole and np.median(whole) < 1 else {}
+
+
+def tune(
+    source: Any,
+    inputs: Mapping[str, Any],
+    *,
+    budget: float = 60,
+    target: str | Target | None = None,
+    specialize: Specializations = (),
+    report: Callable[[str], None] | None = None,
+    **options: Any,
+) -> TuningRecord:
+    """Look for schedules that run the model faster on `inputs`, for about `budget` seconds.
+
+    The result is for `relax.compile(tuning=)`, with the same `specialize`. `report` is told the progress.
+    """
+    if not isinstance(budget, int | float) or not 0 < budget < math.inf:
+        raise InputError(f"the budget must be a positive number of seconds, not {budget!r}")
+    if not isinstance(inputs, Mapping):
+        raise InputError(f"tune takes a dict of inputs by name, not {type(inputs).__name__}")
+    deadline, chosen = time.perf_counter() + budget, Target(target)
+    mod = lower(import_model(source, **options), chosen, None, specialize)
+    return _Search(mod, chosen, inputs, report or (lambda text: None)).run(deadline)
