@@ -238,6 +238,7 @@ def test_a_target_with_code_of_its_own_must_say_how_to_save_it(model):
         pickle.dumps(dataclasses.replace(model.exe, code=Private()))
 
 
+@pytest.mark.no_round_trip
 def test_attributes_that_are_python_objects_are_left_out():
     func = encoder().with_attr("output_names", ["scores"]).with_attr("note", object())
     clone = copy.deepcopy(relax.compile(func, "numpy"))
