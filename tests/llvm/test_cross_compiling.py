@@ -46,7 +46,9 @@ def test_the_inner_loop_is_vector_fmas_without_spills(target, fma, count):
 def test_integer_products_use_the_instruction_that_the_machine_has(target, instruction):
     x, w = relax.var("x", ("m", 256), "uint8"), np.ones((256, 128), np.int8)
     assembly = compiled([x], op.nn.quantized_matmul(x, w), target).exe.source("assembly")
-    assert busiest_loop(assembly, instruction).count(instruction) >= 16
+    loop = busiest_loop(assembly, instruction)
+    assert loop.count(instruction) >= 12
+    assert not re.search(r"\bsp\b|%rsp", loop), loop
 
 
 def test_generated_code_calls_no_library():

@@ -46,7 +46,9 @@ class Tile:
             # Besides the accumulators there is a row of the packed operand, a broadcast element,
             # and a product where no instruction both multiplies and adds.
             rows = min((machine.registers - vectors - spare) // vectors, _MOST_ROWS)
-            return Tile(rows, vectors, width, dtype, stored or dtype, 2 if rows * vectors > 16 else 4, dot)
+            # LLVM regroups the integer additions of several steps, which takes more registers than there are.
+            unroll = 1 if dtype == "int32" and not fused else 2 if rows * vectors > 16 else 4
+            return Tile(rows, vectors, width, dtype, stored or dtype, unroll, dot)
 
         def merit(tile: Tile) -> tuple[float, int]:
             used, products = 1.0, tile.rows * tile.vectors
@@ -167,7 +169,7 @@ def _body(
                 else:
                     builder.assign(total, tir.fma(element, factor, total))
 
-    unroll = 32 // tile.bits if tile.bits else tile.unroll if rows >= tile.rows - 1 else 2
+    unroll = 32 // tile.bits if tile.bits else tile.unroll if rows >= tile.rows - 1 else min(tile.unroll, 2)
     with builder.loop(runs) as run:
         first = tile.panel_rows(depth, run)
         if tile.bits:
