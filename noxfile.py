@@ -49,7 +49,7 @@ def check(session: nox.Session) -> None:
 def models(session: nox.Session) -> None:
     """The tests on real models, which download and export several gigabytes on first use."""
     install(session, "test", "bench")
-    session.run("pytest", "-m", "slow", "tests/models", "tests/docs", *session.posargs)
+    session.run("pytest", "-m", "slow", "tests/models", "tests/docs/test_pages.py", *session.posargs)
 
 
 @nox.session
