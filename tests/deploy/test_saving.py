@@ -218,6 +218,20 @@ def test_loading_needs_no_frontend_and_compiles_nothing(path):
     subprocess.run([sys.executable, "-c", LOAD, path], check=True, env=os.environ | {"RELAX_NO_CACHE": "1"})
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_a_new_process_knows_the_types_that_numpy_lacks(dtype, tmp_path):
+    x = relax.var("x", (1,), "uint8" if "8" in dtype else dtype)
+    func = relax.Function([x], relax.concat([x, x]))
+    if "8" in dtype:
+        func = func.with_attr("input_dtypes", [dtype]).with_attr("output_dtypes", [dtype])
+    relax.compile(func, "llvm").save(tmp_path / "a.rlx")
+    program = "import relax; y = relax.load('a.rlx')([1.5]); print(y.dtype, y.astype(float))"
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+        == f"{dtype} [1.5 1.5]\n"
+    )
+
+
 def test_pickles_and_copies(model, path):
     buffers = []
     light = pickle.dumps(relax.load(path), protocol=5, buffer_callback=buffers.append)

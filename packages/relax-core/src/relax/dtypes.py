@@ -1,9 +1,9 @@
 """Element types. A dtype is its name, a string such as "float32"."""
 
+import importlib
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from relax.errors import DTypeError
@@ -17,6 +17,7 @@ ALL = ("bool", *SIGNED, *UNSIGNED, *FLOATS)
 def canonical(dtype: Any) -> str:
     """The name of `dtype`, which may be anything that numpy takes for a type."""
     if isinstance(dtype, str) and dtype in ALL:
+        to_numpy(dtype)  # from here on numpy knows the name too
         return str(dtype)
     try:
         name = "None" if dtype is None else np.dtype(dtype).name
@@ -29,7 +30,10 @@ def canonical(dtype: Any) -> str:
 
 @cache
 def to_numpy(dtype: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    if dtype not in np.sctypeDict:
+        # It teaches numpy the names, but takes longer to import than all of Relax.
+        importlib.import_module("ml_dtypes")
+    return np.dtype(dtype)
 
 
 def itemsize(dtype: str) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from relax import dtypes
 from relax.errors import DTypeError
 from relax.runtime.values import host_array
 
@@ -17,7 +18,7 @@ def to_patterns(value: Any, dtype: str | None, name: str) -> Any:
     if dtype is None:
         return value
     array = host_array(value, f"input '{name}'")
-    if array.dtype != dtype:
+    if array.dtype != dtypes.to_numpy(dtype):
         with np.errstate(all="ignore"):
             exact = array.astype(np.float64)
             array = exact.astype(dtype)
@@ -27,4 +28,4 @@ def to_patterns(value: Any, dtype: str | None, name: str) -> Any:
 
 
 def from_patterns(value: Any, dtype: str | None) -> Any:
-    return value if dtype is None else value.view(dtype)
+    return value if dtype is None else value.view(dtypes.to_numpy(dtype))
