@@ -131,3 +131,20 @@ def test_an_index_out_of_range_raises_even_among_constants():
 def test_a_rank_that_depends_on_data_is_refused():
     with pytest.raises(UnsupportedError, match=r"node 'y' \(Reshape, opset 18\).*rank"):
         relax.compile(model("float[n] x, int64[m] target", "y", "y = Reshape(x, target)"))
+
+
+def test_sizes_stay_simple_once_they_are_known_not_to_be_zero():
+    proto = model(
+        "float[1, 2, n] x",
+        "y",
+        """features = Conv(x, w) length = Shape<start=2>(features) twice = Add(length, length)
+           odd = Sub(twice, one) both = Concat<axis=2>(features, features)
+           cut = Slice(both, zero, odd, two) target = Concat<axis=0>(odd, two) y = Reshape(cut, target)""",
+        w=floats(2, 2, 1), zero=ints(0), one=ints(1), two=ints(2),
+    )  # fmt: skip
+    assert agree(proto, floats(1, 2, 1), floats(1, 2, 5)).outputs[0].shape == ("n * 2 - 1", 2)
+
+
+def test_equal_searches_share_their_size():
+    proto = model("float[n] x", "y", "a = NonZero(x) b = NonZero(x) y = Add(a, b)")
+    assert operators(proto) == ["nonzero", "add"]

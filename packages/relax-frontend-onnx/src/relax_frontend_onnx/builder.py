@@ -8,9 +8,9 @@ from relax.errors import ShapeError, UnsupportedError
 from relax.op.core import tensor_to_shape
 from relax.op.definition import Operator
 from relax.sym import Dim
-from relax_frontend_onnx.flags import from_data
+from relax_frontend_onnx.flags import flag, from_data
 from relax_frontend_onnx.folding import fold
-from relax_frontend_onnx.limits import MAX_RETRIES, MAX_UNROLLED, check_shape
+from relax_frontend_onnx.limits import MAX_RETRIES, MAX_SYMBOLIC, MAX_UNROLLED, check_shape
 from relax_frontend_onnx.values import Symbolic, contents_of
 
 _IDLE_IF_SAME_TYPE = ("astype", "reshape", "broadcast_to")
@@ -20,6 +20,20 @@ _KEEPING_ORDER = ("reshape", "expand_dims", "squeeze")
 def _entries(shape: ir.Expr) -> tuple[Dim, ...]:
     assert isinstance(shape.ty, ir.ShapeType) and shape.ty.known is not None
     return shape.ty.known
+
+
+def _has_cases(dim: Dim) -> bool:
+    return any(isinstance(atom, sym.Apply) for atom in sym.atoms_of(dim))
+
+
+def _identity(arg: ir.Expr) -> object:
+    if isinstance(arg, ir.Tuple):
+        return tuple(map(_identity, arg.fields))
+    if isinstance(arg, ir.Constant) and arg.data.size <= MAX_SYMBOLIC:
+        return arg.ty, arg.data.tobytes()
+    if isinstance(arg, Symbolic):
+        return arg.ty, *arg.contents.flat
+    return arg.ty if isinstance(arg, ir.ShapeExpr) else arg
 
 
 class Builder:
@@ -98,7 +112,15 @@ class Builder:
             call = expr.with_operands([expr.op, *map(self.emit, expr.args)])
             assert isinstance(call, ir.Call)
             result = fold(call)
-            result = self._results[-1][expr] = self._bind(call) if result is None else result
+            result = self._results[-1][expr] = self._once(call) if result is None else result
+        return result
+
+    def _once(self, call: ir.Call) -> ir.Expr:
+        """Equal calls share their result, and so the symbols for sizes that depend on data."""
+        key = (call.op, call.attrs, *map(_identity, call.args))
+        result = self._recall(key)
+        if result is None:
+            result = self._results[-1][key] = self._bind(call)
         return result
 
     def operand(self, expr: ir.Expr) -> ir.Expr:
@@ -127,8 +149,39 @@ class Builder:
                 self._sources[var] = call.args[:1]
             elif call.op_name == "concat" and var.ty.ndim == 1:
                 self._sources[var] = call.args[0].operands
-        traced = flat.op.trace(flat).outputs if isinstance(flat.op, Operator) else ()
-        return self.with_named_sizes(var, [output.shape for output in traced])
+        if not isinstance(flat.op, Operator):
+            return self.with_named_sizes(var)
+        trace = flat.op.trace(flat)
+        for guard in trace.guards:
+            self._learn(guard.cond, var)
+        return self.with_named_sizes(var, [output.shape for output in trace.outputs])
+
+    def _learn(self, cond: sym.Cond, source: ir.Expr) -> None:
+        """Note the symbols that a condition, which has been checked by now, keeps from being 0."""
+        if self._recall(("learnt", cond)) is None:
+            self._results[-1]["learnt", cond] = source
+            for symbol in cond.vars:
+                if not symbol.signed and sym.substitute_cond(cond, {symbol: 0}) is False:
+                    self._results[-1]["positive", symbol] = source
+
+    def simplified(self, dim: Dim) -> Dim:
+        """`dim`, without the cases for empty tensors that an earlier operator would have refused."""
+        if not _has_cases(dim):
+            return dim
+        known = sorted(
+            (v for v in sym.free_vars(dim) if self._recall(("positive", v)) is not None), key=lambda v: v.key
+        )
+        spare = {symbol: sym.Var("spare") for symbol in known}
+        shifted = sym.substitute(dim, {symbol: rest + 1 for symbol, rest in spare.items()})
+        simpler = sym.substitute(shifted, {rest: symbol - 1 for symbol, rest in spare.items()})
+        if len(str(simpler)) >= len(str(dim)):
+            return dim
+        for symbol in known:  # that operator may yet be found unused, and its check dropped
+            self.require(symbol >= 1, f"the size {symbol} is 0")
+        return simpler
+
+    def proves(self, cond: sym.Truth) -> bool:
+        return sym.same(self.simplified(flag(cond)), 1)
 
     def with_named_sizes(self, var: ir.Var, formulas: Sequence[Sequence[Dim]] | None = None) -> ir.Expr:
         """A tensor, or the fields of a tuple, with a new symbol for each unknown size.

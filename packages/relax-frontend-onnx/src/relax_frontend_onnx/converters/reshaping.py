@@ -18,7 +18,7 @@ def _copy_zeros(node: Node, target: list[Dim], shape: tuple[Dim, ...]) -> list[D
         raise ShapeError(f"the 0 in {tuple(target)} has no size to copy from {shape}")
     sizes, total = list(target), sym.product(shape)
     for axis, (size, copied) in enumerate(zip(target, shape)):
-        if sym.same(size, copied):
+        if sym.same(size, copied) or node.builder.proves(size > 0):
             continue
         if isinstance(size, int):
             sizes[axis] = size or copied
@@ -41,7 +41,7 @@ def reshape(node: Node, data: Expr, shape: Expr, *, allowzero: int = 0) -> Any:
     target = node.ints(shape)
     if not allowzero:
         target = _copy_zeros(node, target, data.shape)
-    if all(isinstance(size, int) or sym.nonnegative(size) for size in target):
+    if all(isinstance(size, int) or node.builder.proves(size >= 0) for size in target):
         return op.reshape(data, target)
     is_open = [node.builder.abbreviated(flag(sym.equal(size, -1))) for size in target]
     node.require(sym.total(is_open) <= 1, "more than one size is -1")

@@ -33,6 +33,19 @@ def _clamped(node: Node, position: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     return node.builder.abbreviated(clamped, signed=True) if from_data(clamped) else clamped
 
 
+def _plain_bounds(node: Node, start: Dim, stop: Dim, size: Dim) -> tuple[Dim, ...]:
+    """The bounds of a forward slice counted from the front, if they are sure to need no clamping."""
+    proves, bounds = node.builder.proves, []
+    for position in (start, stop):
+        if isinstance(position, int) and position >= _FAR:
+            position = size
+        elif proves(position < 0):
+            position += size
+        bounds.append(size if proves(position >= size) else position)
+    first, last = bounds
+    return (first, last) if proves(first >= 0) and proves(first <= last) and proves(last <= size) else ()
+
+
 def _slice_at_run_time(node: Node, x: Expr, axes: Sequence[Dim], *bounds: Sequence[Dim]) -> Any:
     rank = len(x.shape)
     near = [[max(-_FAR, min(v, _FAR)) if isinstance(v, int) else v for v in bound] for bound in bounds]
@@ -61,6 +74,11 @@ def slice_(node: Node, data: Expr, starts: Expr, ends: Expr, axes: Expr | None, 
         raise ModelError("starts, ends, axes and steps differ in length")
     if from_data(*begin, *end) or not are_fixed(along) or not are_fixed(strides):
         return _slice_at_run_time(node, data, along, begin, end, strides)
+    if min(strides, default=0) > 0:
+        sizes = [data.shape[normalize_axis(axis, len(data.shape))] for axis in along]
+        bounds = [_plain_bounds(node, *entry) for entry in zip(begin, end, sizes)]
+        if all(bounds):
+            return op.strided_slice(data, along, *zip(*bounds), strides, assume_inbound=True)
     for position, (axis, start, step) in enumerate(zip(along, begin, strides)):
         # Going backwards from before the first element, ONNX starts at that element and Python takes nothing.
         if step < 0 and not sym.nonnegative(start + 1):
