@@ -14,14 +14,8 @@ from tests.op.cases.table import Input, bools, case, floats, given, indices, is_
 from tests.op.harness import CPU_TARGETS
 
 REFUSED = ("roi_align avg", "roi_align max_term", "roi_pool", "dynamic_strided_slice")
-# Class numbers are not continuous, and one form of sampling stands for the others.
-LEFT_OUT = (
-    "non_max_suppression",
-    "grid_sample_3d",
-    "grid_sample zeros False",
-    "grid_sample border True",
-    "grid_sample reflection True",
-)
+# Class numbers are not continuous, and a smaller case below stands for those of sampling.
+LEFT_OUT = ("non_max_suppression", "grid_sample")
 SIZES = {"n": 2, "m": 4, "k": 3}
 NATIVE = ("softmax", "nn.conv2d", "layer_norm", "nll_loss", "take", "attention_bias")
 WITH_ZEROS = Input(
@@ -30,6 +24,13 @@ WITH_ZEROS = Input(
 SCANS = [(exclusive, reverse) for exclusive in (False, True) for reverse in (False, True)]
 QKV = [floats(2, "n", 4, 3), floats(2, "k", 2, 3), floats(2, "k", 2, 2)]
 FURTHER = [
+    case(
+        "bilinear_sampling",
+        op.image.grid_sample,
+        None,
+        floats(1, 2, 3, "k"),
+        floats(1, 2, 2, 2, low=-1, high=1),
+    ),
     case(
         "products_with_zeros",
         lambda x: [op.prod(x, 1), *(op.cumprod(x, 1, None, *how) for how in SCANS)],
@@ -88,7 +89,7 @@ def is_smooth(original):
     return (
         has_floats
         and not any(map(is_special, original.inputs))
-        and original.name not in (*REFUSED, *LEFT_OUT)
+        and not original.name.startswith(REFUSED + LEFT_OUT)
     )
 
 
