@@ -38,7 +38,9 @@ def functions_of_one_value(x):
     names = (
         "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor isinf isnan log log10"
     )
-    names += " log1p log2 neg reciprocal round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc logical_not"
+    names += (
+        " log1p log2 neg reciprocal round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc logical_not square"
+    )
     return [getattr(torch, name)(x) for name in names.split()]
 
 
@@ -80,7 +82,12 @@ def arithmetic_with_numbers(x, y):
     scalar += [aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge]
     return [
         *(operator.Scalar(x, 0.75) for operator in scalar),
-        *(torch.add(x, y, alpha=3), torch.sub(x, y, alpha=-0.5), aten.rsub.Tensor(x, y, alpha=2)),
+        *(
+            torch.add(x, y, alpha=3),
+            torch.sub(x, y, alpha=-0.5),
+            aten.rsub.Tensor(x, y, alpha=2),
+            aten.true_divide(x, y),
+        ),
         *(x**2, x**3, x**-1, x**0.5, 2**x, x % y, aten.remainder.Scalar_Tensor(2, y)),
     ]
 
@@ -240,7 +247,7 @@ def padding(x):
     results = [
         aten.constant_pad_nd(x, [1, -2, 0, 3], 1.5),
         F.pad(x, (2, 1)),
-        F.pad(x[0], (1, 2, 2, 0), "circular"),
+        F.pad(x[0], (1, 2, 2, -1), "circular"),
     ]
     for rank, data in enumerate((x[0, 0], x[0], x), 1):
         widths = [3, -1, 1, 2, 0, 1][: 2 * rank]
@@ -261,6 +268,7 @@ def gathering(x, i):
         ),
         *(
             x[0].gather(1, i),
+            x.gather(0, i[:0]),
             x[i],
             x[:, -i],
             x[i, i[0]],
@@ -355,7 +363,16 @@ def ordering(x, ties):
             *x.topk(3),
             *x.topk(2, 0, False),
         ),
-        *(x.median(), *x.median(1), *ties.max(1)),
+        *(x.median(), *x.median(1), *ties.max(1), *x.kthvalue(2), *x.kthvalue(3, 0, True)),
+    ]
+
+
+@case((ints(3, 6), ints(3, 4)))
+def searching(rows, values):
+    ordered, order = rows.sort()
+    return [
+        *(torch.searchsorted(ordered, values), torch.searchsorted(rows, rows, side="right", sorter=order)),
+        *(torch.searchsorted(ordered[0], 0.5), torch.repeat_interleave(values[0].abs())),
     ]
 
 

@@ -40,7 +40,7 @@ def test_one_build_serves_every_shape_with_the_weights_inside(builds):
 def test_numbers_graph_breaks_mutation_and_strides():
     def function(x, k, factor):
         x.add_(1)
-        y = (x * factor + k).t()
+        y = (x * (1 / factor) + k).t()
         torch._dynamo.graph_break()
         return y.t().view(-1), y + 1, x.shape[0] + k
 

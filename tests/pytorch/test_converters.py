@@ -39,7 +39,7 @@ def about_sizes(x, count):
     k = count.item()
     aten.sym_constrain_range(k, min=1, max=9)
     aten.sym_constrain_range_for_size(k)
-    row = x[x.shape[0] // 2]
+    row = x[1]
     return x * aten.sym_numel(x), x * aten.sym_stride(x, 0), x * aten.sym_storage_offset(row)
 
 

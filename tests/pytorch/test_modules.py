@@ -89,6 +89,12 @@ def test_loops_and_defaults_of_a_script_in_a_file(tmp_path):
     )
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_are_unrolled(kind):
+    layer = kind(3, 4, batch_first=True).eval()
+    assert_agrees(relax.compile(layer, input_info=[(("batch", 2, 3), "float32")]), layer, rand(3, 2, 3))
+
+
 def test_entries_may_be_named_or_examples():
     mod = from_pytorch(Clamped(), [("data", ("n", 24)), torch.tensor(1.0)])
     assert [param.name_hint for param in mod["main"].params] == ["data", "t"]

@@ -153,6 +153,11 @@ def test_checks_of_the_model_and_bad_indices_fail_the_run():
             model(rand(9, 2), [0, index])
 
 
+def test_a_setting_that_depends_on_data_is_refused():
+    with pytest.raises(UnsupportedError, match=r"leaky_relu.*needs a fixed number"):
+        relax.compile(export(lambda x: F.leaky_relu(x, x.max().item()), (rand(3),)))
+
+
 def test_all_unsupported_operators_are_listed_with_their_lines():
     class Exotic(nn.Module):
         def forward(self, x):

@@ -7,6 +7,7 @@ import transformers
 import relax
 from benchmarks.export import Positional, exported_program
 from benchmarks.models import MODELS, make_inputs, relative_error
+from tests.pytorch.harness import kernels
 
 _TEXT = {"vocab_size": 30000, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
 CONFIGS = {
@@ -15,6 +16,8 @@ CONFIGS = {
     "smollm2": {**_TEXT, "intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": True},
     "resnet50": {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]},
 }
+KERNELS = {"bert": 11, "gpt2": 11, "smollm2": 17}
+"""One layer, its mask, the embeddings and the head, when attention, norms and epilogues are fused."""
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -23,6 +26,7 @@ def test_one_compilation_agrees_at_three_shapes(name):
     architecture = getattr(transformers, MODELS[name].architecture)
     module = Positional(architecture(architecture.config_class(**CONFIGS[name])), MODELS[name])
     model = relax.compile(exported_program(name, module.eval().requires_grad_(False)))
+    assert name not in KERNELS or len(kernels(model)) <= KERNELS[name]
     for batch, length in ((1, 1), (2, 7), (3, 33)):
         inputs = list(map(torch.from_numpy, make_inputs(name, batch, length, padded=True).values()))
         ours = model.run(dict(zip((spec.name for spec in model.inputs), inputs)))

@@ -128,6 +128,12 @@ class Translator:
             return self.settle(node, result, node.recorded)
         except RelaxError as error:
             raise type(error)(f"{name} at {place_of(source)}: {error}") from None
+        except TypeError as error:
+            if not any(isinstance(value, Real | sym.SymInt) for value in given):
+                raise
+            raise UnsupportedError(
+                f"{name} at {place_of(source)} needs a fixed number where it is given one that varies"
+            ) from error
 
     def settle(self, node: Node, value: Any, recorded: Any) -> Any:
         """`value`, emitted with the type and the sizes that PyTorch `recorded` for it."""

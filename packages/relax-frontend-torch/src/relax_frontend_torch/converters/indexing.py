@@ -25,7 +25,13 @@ converts("embedding")(lambda node, table, indices, *_: op.take(table, not_negati
 converts("index_select")(
     lambda node, x, axis, indices: op.take(ranked(x), not_negative(ranked(indices)), axis)
 )
-converts("gather")(lambda node, x, axis, at, _: op.gather_elements(ranked(x), not_negative(ranked(at)), axis))
+
+
+@converts("gather")
+def gather(node: Node, x: Expr, axis: int, indices: Expr, _: bool) -> Any:
+    if 0 in indices.shape:  # then PyTorch does not look at their rank
+        return op.zeros(indices.shape, x.dtype)
+    return op.gather_elements(ranked(x), not_negative(ranked(indices)), axis)
 
 
 @converts("nonzero")
@@ -188,3 +194,24 @@ def embedding_bag(node: Node, table: Expr, indices: Expr, offsets: Expr, *option
 def bucketize(node: Node, x: Expr, boundaries: Expr, _: bool, right: bool) -> Any:
     dtype = promoted(ranked(x), boundaries)
     return op.bucketize(cast(x, dtype), cast(boundaries, dtype), right=right)
+
+
+@converts("searchsorted.Tensor searchsorted.Scalar")
+def search_sorted(
+    node: Node, rows: Expr, values: Operand, _: bool, right: bool, side: str | None, order: Expr | None
+) -> Any:
+    rows = rows if order is None else gather(node, rows, -1, order, False)
+    right = right or side == "right"
+    dtype = promoted(rows, ranked(values) if isinstance(values, Expr) else values)
+    rows, values = cast(rows, dtype), cast(values, dtype)
+    if len(rows.shape) == 1:
+        return op.bucketize(values, rows, right=right)
+    edges, points = op.expand_dims(rows, -2), op.expand_dims(values, -1)
+    return op.sum(cast(op.logical_not(edges > points if right else edges >= points), "int64"), -1)
+
+
+@converts("repeat_interleave.Tensor")
+def repeated_positions(node: Node, counts: Expr, _: Any) -> Any:
+    counts = cast(counts, "int64")
+    node.require(node.integer(op.min(counts)) >= 0, "a count of repeat_interleave is negative")
+    return op.bucketize(op.arange(node.integer(op.sum(counts))), op.cumsum(counts), right=True)

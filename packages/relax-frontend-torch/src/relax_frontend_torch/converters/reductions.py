@@ -89,6 +89,12 @@ def topk(node: Node, x: Expr, k: sym.Dim, axis: int, largest: bool, _: bool = Tr
     return list(node.emit(op.topk(ranked(widened(x)), k, axis, "both", largest, "int64")))
 
 
+@converts("kthvalue")
+def kth_value(node: Node, x: Expr, k: sym.Dim, axis: int, keep: bool) -> list[Expr]:
+    last = [select(node, part, axis, k - 1) for part in topk(node, x, k, axis, False)]
+    return [op.expand_dims(part, axis) for part in last] if keep else last
+
+
 @converts("sort")
 def sort(node: Node, x: Expr, axis: int, descending: bool) -> list[Expr]:
     return topk(node, x, ranked(x).shape[axis], axis, descending)

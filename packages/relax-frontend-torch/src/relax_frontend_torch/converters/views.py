@@ -210,7 +210,7 @@ def pad_constant(node: Node, x: Expr, widths: Sequence[Dim], value: Operand | No
 def pad(node: Node, x: Expr, widths: Sequence[Dim], mode: str, value: Operand | None = None) -> Any:
     """`widths` start at the last dimension."""
     pairs = [*zip(widths[::2], widths[1::2]), *[(0, 0)] * (len(x.shape) - len(widths) // 2)][::-1]
-    if mode == "constant":
+    if mode in ("constant", "circular"):
         return op.nn.pad(x, pairs, mode, None if value is None else cast(value, x.dtype))
     # PyTorch pads first and then cuts, so a reflection may show entries that a negative width removes.
     x = op.nn.pad(x, [(sym.maximum(a, 0), sym.maximum(b, 0)) for a, b in pairs], mode)
