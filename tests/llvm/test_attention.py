@@ -5,7 +5,17 @@ import relax
 from relax import op
 from tests.llvm.reference import assert_close, attention, compiled, normal
 
-SIZES = [(1, 1, 1), (2, 7, 7), (1, 1, 70), (3, 25, 65), (1, 130, 131), (1, 3, 0), (1, 0, 4)]
+SIZES = [
+    (1, 1, 1),
+    (2, 7, 7),
+    (1, 1, 70),
+    (2, 4, 9),
+    (1, 5, 9),
+    (3, 25, 65),
+    (1, 130, 131),
+    (1, 3, 0),
+    (1, 0, 4),
+]
 
 
 def operands(heads, shared, depth, features):
@@ -45,6 +55,8 @@ def test_rows_that_are_hidden_or_not_finite(nan_to_zero):
     bias[0], bias[1, 20], bias[2, 3], bias[3, 1:] = -np.inf, np.nan, np.inf, -3e38
     model = compiled(params, op.nn.attention(*params, nan_to_zero=nan_to_zero))
     assert_close(model(*given, bias), attention(*given, bias, nan_to_zero))
+    few = given[0][:, :4], *given[1:], bias[:4]
+    assert_close(model(*few), attention(*few, nan_to_zero))
 
 
 def test_keys_that_a_mask_hides_are_skipped_only_where_that_changes_nothing():

@@ -7,6 +7,7 @@ run depends on the inputs' shapes alone, so it is done once for each set of shap
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -73,27 +74,38 @@ class DirectCall:
         plain = len(self._checks) == len(code) - 2 and of_shapes and tensors and runner.is_tensor(np.empty(0))
         if plain and inputs is not None and outputs is not None and len(set(outputs)) == len(outputs):
             self._run, self._inputs, self._outputs = run, inputs, outputs
+            # Of many parameters with one type, such as the caches of layers, one is matched for all.
+            firsts: dict[ir.Type, int] = {}
+            self._leaders = [firsts.setdefault(ty, index) for index, ty in enumerate(routine.params)]
+            self._distinct = list(firsts.values())
+            labels = tuple(self._checks[0].labels[index] for index in self._distinct)
+            self._entry = replace(self._checks[0], types=tuple(firsts), labels=labels)
 
     def __call__(self, args: Sequence[Any]) -> list[Any] | None:
-        key: list[Any] = []
+        forms: list[Any] = []
         for arg in args:
             if type(arg) is np.ndarray:
-                key += arg.shape, arg.strides, arg.dtype
+                forms.append((arg.shape, arg.strides, arg.dtype))
             elif type(arg) is int:
-                key.append(arg)
+                forms.append(arg)
             else:
                 return None
-        shortcut = self._known.get(tuple(key)) or self._prepare(tuple(key), args)
+        shortcut = self._known.get(key := tuple(forms)) or self._prepare(key, args)
         return None if shortcut is None else shortcut(args)
 
-    def _prepare(self, key: Any, args: Sequence[Any]) -> _Shortcut | None:
-        params = self._routine.params
-        if self._run is None or len(args) != len(params):
+    def _prepare(self, key: tuple[Any, ...], args: Sequence[Any]) -> _Shortcut | None:
+        if self._run is None or len(args) != len(self._routine.params):
             return None
-        if not all(map(_needs_no_conversion, args, params)):
+        distinct = [args[index] for index in self._distinct]
+        if not all(map(_needs_no_conversion, distinct, self._entry.types)):
             return None
         symbols: dict[sym.Var, int] = {}
-        match(self._checks[0], args, symbols, self._runner)
+        if tuple([key[leader] for leader in self._leaders]) == key:
+            match(self._entry, distinct, symbols, self._runner)
+        elif all(map(_needs_no_conversion, args, self._routine.params)):
+            match(self._checks[0], args, symbols, self._runner)
+        else:
+            return None
         version = self._version(symbols)
         shortcut = version._prepare(key, args) if version else self._shortcut(self._run, symbols)
         if len(self._known) >= REMEMBERED:

@@ -27,13 +27,26 @@ def _is_own_memory(arg: Any, array: Array, label: str) -> bool:
     return not array.size or host_array(arg, label).ctypes.data == array.ctypes.data
 
 
+def _are_plainly_apart(routine: Routine, args: Sequence[Any], values: Sequence[Any]) -> bool:
+    """The usual case, decided without addresses: distinct arrays that own their memory, and numbers."""
+    arrays = [value for value in values if type(value) is not int]
+    return (
+        all(type(array) is np.ndarray and array.flags.owndata for array in arrays)
+        and len(set(map(id, arrays))) == len(arrays)
+        and all(args[index] is values[index] and values[index].flags.carray for index in routine.written)
+    )
+
+
 def check_writable(routine: Routine, args: Sequence[Any], values: Sequence[Any]) -> None:
     """Insist that writing to `values` changes the caller's `args`, and only those that it should."""
+    if _are_plainly_apart(routine, args, values):
+        return
     spans, positions = [], set(routine.written)
     for position, name in enumerate(routine.names):
         written, label = position in positions, f"input '{name}'"
         for arg, array in _leaves(args[position], values[position]):
-            if written and arg is not array and not _is_own_memory(arg, array, label):
+            own = not written or arg is array or _is_own_memory(arg, array, label)
+            if not own or (written and not array.flags.aligned):
                 raise InputError(
                     f"{label} is updated in place, so it must be a C-contiguous, aligned array of "
                     f"{array.dtype} already; a converted copy would take the update"

@@ -1,7 +1,8 @@
 """Attention as one kernel. The scores exist only for a few rows at a time, in the cache of one core.
 
 A task packs the keys and values of one head, and then takes its queries in strips: scores by the register
-tile, an exact softmax over each whole row, and the weighted values by the tile again.
+tile, an exact softmax over each whole row, and the weighted values by the tile again. A few queries, as
+in generating text, would not repay the packing, and read the keys and values where they lie.
 """
 
 from __future__ import annotations
@@ -27,6 +28,9 @@ _STRIP = 24
 
 _FEWEST_ROWS = 8
 """With fewer rows, making sure that keys can be skipped costs about as much as it saves."""
+_UNPACKED_ROWS = 4
+_AHEAD = 8
+"""How many keys ahead those few queries prefetch."""
 
 
 class _Schedule:
@@ -70,6 +74,19 @@ class _Schedule:
         self.keys, self.packed_values, self.queries, self.scores = (
             plan.private(shape, dtype, name) for name, shape in shapes.items()
         )
+        along_features = min(adjacent(self.key, self.d), adjacent(self.values, self.e)) > 0
+        self.few: sym.Truth = along_features and tir.extent_of(self.i) <= _UNPACKED_ROWS
+        if self.few is not False:
+            self.mixed = plan.private((_UNPACKED_ROWS, self.features), dtype, "mixed")
+
+    def _either(self, unpacked: Callable[[], None], packed: Callable[[], None]) -> None:
+        if isinstance(self.few, bool):
+            (unpacked if self.few else packed)()
+            return
+        with self.b.when(self.few):
+            unpacked()
+        with self.b.otherwise():
+            packed()
 
     def write(self) -> None:
         b = self.b
@@ -86,8 +103,7 @@ class _Schedule:
         ):
             self.vectors, self.fixed = vectors, {self.head: head}
             self.tameness = b.declare(-1, "tameness")  # of the keys and values; negative until it is needed
-            self._pack(self.keys, self.first, self.key, self.d, self.j)
-            self._pack(self.packed_values, self.second, self.values, self.j, self.e)
+            self._either(lambda: None, self._pack_both)
             strips = define(b, sym.ceildiv(height, _STRIP), "strips")
             with b.loop(sym.ceildiv(strips - part, parts)) as turn:  # in turns, since causal strips grow
                 top = (turn * parts + part) * _STRIP
@@ -95,6 +111,10 @@ class _Schedule:
 
     def _at(self, expr: tir.Expr, indices: dict[Any, Any]) -> tir.Expr:
         return tir.substitute(expr, {**self.fixed, **indices})
+
+    def _pack_both(self) -> None:
+        self._pack(self.keys, self.first, self.key, self.d, self.j)
+        self._pack(self.packed_values, self.second, self.values, self.j, self.e)
 
     def _pack(self, packed: Private, tile: Tile, source: tir.Expr, k: sym.Var, n: sym.Var) -> None:
         b, vectors, depth = self.b, self.vectors, tir.extent_of(k)
@@ -178,7 +198,7 @@ class _Schedule:
         return define(b, tir.as_index(visible), "visible")
 
     def _strip(self, top: Dim, rows: Dim) -> None:
-        b, vectors, first, second = self.b, self.vectors, self.first, self.second
+        b, vectors = self.b, self.vectors
         with b.loop(rows) as row:
             vectors.sweep(
                 self.depth,
@@ -187,7 +207,56 @@ class _Schedule:
                 ),
                 8,
             )
-        visible, offsets = self._visible(top, rows), self._offsets(self.queries, rows)
+        visible = self._visible(top, rows)
+        self._either(lambda: self._score_unpacked(rows), lambda: self._score(rows, visible))
+        scales = self._softmax(top, rows, visible)
+        self._either(
+            lambda: self._weigh_unpacked(rows, scales), lambda: self._weigh(top, rows, visible, scales)
+        )
+
+    def _score_unpacked(self, rows: Dim) -> None:
+        b = self.b
+        with b.loop(self.length) as j:
+            # Both at once, since one core draws more from memory in two streams than in one.
+            for source, axis in ((self.key, self.d), (self.values, self.e)):
+                prefetch_along(
+                    b, None, source, {**self.fixed, self.j: j + _AHEAD}, axis, 0, tir.extent_of(axis)
+                )
+            with b.loop(rows) as row:
+                total = b.declare(tir.const(0, self.first.dtype), "total", varying=True)
+
+                def add(d: Dim) -> None:
+                    key = self._at(self.key, {self.j: j, self.d: d})
+                    b.assign(total, tir.fma(self.queries[row, d], key, total))
+
+                self.vectors.sweep(self.depth, add, 4)
+                self.vectors.store(
+                    self.scores[row, j], b.declare(tir.across_lanes("sum", total), varying=False)
+                )
+
+    def _weigh_unpacked(self, rows: Dim, scales: tir.Buffer) -> None:
+        b, vectors, mixed = self.b, self.vectors, self.mixed
+        with b.loop(rows) as row:
+            vectors.sweep(
+                self.features, lambda e: vectors.store(mixed[row, e], tir.const(0, self.first.dtype))
+            )
+        with b.loop(self.length) as j, b.loop(rows) as row:
+            weight = b.let(self.scores[row, j])
+
+            def add(e: Dim) -> None:
+                value = self._at(self.values, {self.j: j, self.e: e})
+                vectors.store(mixed[row, e], tir.fma(weight, value, mixed[row, e]))
+
+            vectors.sweep(self.features, add, 4)
+        with b.loop(rows) as row:
+            vectors.sweep(self.features, lambda e: self._finish(row, e, mixed[row, e] * scales[row]))
+
+    def _finish(self, row: Dim, feature: Dim, result: tir.Expr) -> None:
+        indices = {self.i: row, self.e: feature, self.result: result}
+        self.vectors.store(self._at(self.place, indices), self._at(self.value, indices))
+
+    def _score(self, rows: Dim, visible: Dim) -> None:
+        b, first, offsets = self.b, self.first, self._offsets(self.queries, rows)
         with b.loop(sym.ceildiv(visible, first.columns)) as panel:
             self._tiles(
                 first,
@@ -203,7 +272,9 @@ class _Schedule:
                     c_stride=self.scores.shape[-1],
                 ),
             )
-        scales = self._softmax(top, rows, visible)
+
+    def _weigh(self, top: Dim, rows: Dim, visible: Dim, scales: tir.Buffer) -> None:
+        b, vectors, second = self.b, self.vectors, self.second
         offsets, sums = (
             self._offsets(self.scores, rows),
             b.local((second.rows, second.columns), second.dtype, "sums"),
@@ -223,12 +294,8 @@ class _Schedule:
             with b.loop(height) as row:
 
                 def finish(column: Dim) -> None:
-                    indices = {
-                        self.i: top + start + row,
-                        self.e: panel * second.columns + column,
-                        self.result: sums[row, column] * scales[start + row],
-                    }
-                    vectors.store(self._at(self.place, indices), self._at(self.value, indices))
+                    result = sums[row, column] * scales[start + row]
+                    self._finish(top + start + row, panel * second.columns + column, result)
 
                 vectors.sweep(columns_in(b, self.features, panel, second), finish, 8)
 
