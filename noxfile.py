@@ -90,6 +90,13 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
+def limits(session: nox.Session) -> None:
+    """The cost of a call and of a token, growth, and shares of the machine's limit."""
+    install(session, "bench")
+    session.run("python", "-m", "benchmarks.limits", *session.posargs)
+
+
+@nox.session
 def demo(session: nox.Session) -> None:
     """Compile a sentence encoder and find similar sentences with it."""
     needed = ("relax-core", "relax-patterns", "relax-frontend-onnx", "target-llvm")

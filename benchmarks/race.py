@@ -19,6 +19,7 @@ class Result:
     compile_peak_bytes: int | None = None
     first_call_seconds: float | None = None
     peak_bytes: int | None = None
+    resident_bytes: int | None = None
     round_medians: list[float] = field(default_factory=list)
     error: float = 0.0
     failure: str | None = None
@@ -77,7 +78,7 @@ def race(job: Job, engines: list[str], *, rounds: int, seconds: float, tolerance
                     del workers[name]
                     continue
                 result.round_medians.append(statistics.median(timed.seconds))
-                result.peak_bytes = timed.peak_bytes
+                result.peak_bytes, result.resident_bytes = timed.peak_bytes, timed.resident_bytes
                 result.error = max(result.error, relative_error(timed.outputs, expected))
 
     for result in results.values():

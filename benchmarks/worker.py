@@ -38,11 +38,12 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Round:
-    """The times of consecutive calls, the last answer, and the peak memory of the process so far."""
+    """The times of consecutive calls, the last answer, and the process's memory at its peak and now."""
 
     seconds: list[float]
     outputs: list[np.ndarray]
     peak_bytes: int
+    resident_bytes: int
 
 
 class Worker:
@@ -106,7 +107,7 @@ def _load(name: str, job: Job) -> tuple[Run, Loaded]:
     start = time.perf_counter()
     run = engine.load(job)
     compiled = time.perf_counter()
-    peak = _peak_bytes()
+    peak = _memory("VmHWM")
     outputs = run(job.inputs)
     version = str(getattr(libraries[0], "__version__", ""))
     return run, Loaded(version, compiled - start, peak, time.perf_counter() - compiled, outputs)
@@ -123,7 +124,7 @@ def _time(run: Run, job: Job, seconds: float) -> Round:
         start = time.perf_counter()
         outputs = run(job.inputs)
         times.append(time.perf_counter() - start)
-    return Round(times, outputs, _peak_bytes())
+    return Round(times, outputs, _memory("VmHWM"), _memory("VmRSS"))
 
 
 def wait_until_idle(limit_seconds: float = IDLE_LIMIT_SECONDS) -> None:
@@ -137,8 +138,9 @@ def wait_until_idle(limit_seconds: float = IDLE_LIMIT_SECONDS) -> None:
     raise RuntimeError(f"its threads were still busy {limit_seconds:g} s after the last call")
 
 
-def _peak_bytes() -> int:
+def _memory(field: str) -> int:
+    """A size in bytes from Linux's status of this process. Elsewhere it is the peak."""
     if sys.platform == "linux":
         # getrusage would count the peak of the parent too, which survives exec.
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

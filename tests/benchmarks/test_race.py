@@ -103,7 +103,7 @@ def test_engines_take_turns_and_every_round_is_checked(cached_model, monkeypatch
         def time(self, seconds):
             turns.append(self.name)
             drifted = self.name == "relax" and len(turns) > 2
-            return worker.Round([1.0, 2.0, 9.0], [np.full(3, 1.01 if drifted else 1.0)], 1)
+            return worker.Round([1.0, 2.0, 9.0], [np.full(3, 1.01 if drifted else 1.0)], 1, 1)
 
         def close(self):
             pass

@@ -306,3 +306,15 @@ def test_the_program_in_the_manual(tmp_path):
     exported(relax.Function([x], relax.nn.relu(x)), tmp_path / "build", "tiny")
     subprocess.run(["cc", "-Ibuild", "main.c", "build/tiny.o", "-lpthread", "-lm"], cwd=tmp_path, check=True)
     assert subprocess.check_output([tmp_path / "a.out"], cwd=tmp_path) == b"2 rows, starting with 1\n"
+
+
+@pytest.mark.no_round_trip
+def test_an_input_is_updated_in_place(tmp_path):
+    bb, x, y = relax.BlockBuilder(), relax.var("x", (5,)), relax.var("y", (2,))
+    with bb.function("main", [x, y]):
+        bb.emit_func_output(bb.emit_te_inplace(relax.op.slice_scatter, x, y, 1, 3) * 2)
+    cache = np.ones(5, "float32")
+    with Library(exported(bb.get(), tmp_path)) as library:
+        (doubled,) = library(library.tensor(cache), np.float32([7, 8]))
+    assert (cache.tolist(), doubled.tolist()) == ([1, 7, 8, 1, 1], [2, 14, 16, 2, 2])
+    assert "inputs[0] is updated in place" in (tmp_path / "model.h").read_text()

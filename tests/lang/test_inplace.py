@@ -217,3 +217,43 @@ def test_a_closure_cannot_outlive_what_it_captured():
 
     with pytest.raises(IRError, match="may hold a tensor that call_tir_inplace overwrites"):
         relax.build(build(body, vector()), "numpy")
+
+
+def random_program(seed, in_place):
+    """Updates, views and readers of a few tensors in a random order, all of which reach the results."""
+    rng = np.random.default_rng(seed)
+
+    def where(cond):
+        def kernel(x, y):
+            return te.compute(
+                (4, 4), lambda i, j: relax.tir.if_then_else(cond(i, j), x[i, j] - y[j, i], x[i, j])
+            )
+
+        return kernel
+
+    kernels = [
+        where(lambda i, j: sym.equal(i, 2)),
+        where(lambda i, j: sym.all_of([i >= 1, j < 3, sym.equal(3 - j, 2)])),
+        where(lambda i, j: i < j),
+        lambda x, y: op.permute_dims(x) + y,
+    ]
+
+    def body(bb, *params):
+        values = [*params, relax.const(np.eye(4, dtype="float32"))]
+        for _ in range(10):
+            a, b = (values[index] for index in rng.choice(len(values), 2, replace=False))
+            kind, emit = rng.integers(8), bb.emit_te_inplace if in_place else bb.emit_te
+            others = [a * 1, a - b, op.reshape(op.reshape(a, (16,)), (4, 4)), relax.Tuple([a, b])[0]]
+            values.append(emit(kernels[kind], a, bb.emit(b)) if kind < 4 else bb.emit(others[kind - 4]))
+        return relax.Tuple([values[-1], op.stack([values[i] for i in rng.choice(len(values), 5)])])
+
+    return build(body, relax.var("x", (4, 4)), relax.var("y", (4, 4)))
+
+
+@pytest.mark.no_round_trip
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 40))])
+def test_random_programs_give_what_they_give_with_call_tir(target, seed):
+    x, y = np.random.default_rng(seed).integers(-9, 9, (2, 4, 4)).astype("float32")
+    expected = relax.compile(random_program(seed, False), "numpy")(x, y)
+    for actual, wanted in zip(relax.compile(random_program(seed, True), target)(x, y), expected):
+        np.testing.assert_array_equal(actual, wanted)

@@ -39,6 +39,7 @@ class Entry:
     suffix: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    written: tuple[int, ...]
 
 
 def _ports(name: str, ty: ir.Type, path: tuple[int, ...]) -> Iterator[Port]:
@@ -62,7 +63,7 @@ def entries_of(exe: Executable) -> list[Entry]:
         suffix = "" if name == "main" or len(public) == 1 else "_" + re.sub(r"\W", "_", name, flags=re.ASCII)
         while any(entry.suffix.lower() == suffix.lower() for entry in entries):
             suffix += "_"
-        entries.append(Entry(name, suffix, tuple(inputs), tuple(outputs)))
+        entries.append(Entry(name, suffix, tuple(inputs), tuple(outputs), routine.written))
     return entries
 
 

@@ -27,6 +27,11 @@ def _declaration(name: str, entry: Entry) -> str:
             "/*",
             *_listing("inputs", entry.inputs),
             *_listing("outputs", entry.outputs),
+            *(
+                f" * The data of inputs[{index}] is updated in place, and must overlap no other input's."
+                for index, port in enumerate(entry.inputs)
+                if port.path[0] in entry.written
+            ),
             " */",
             f"#define {(name + entry.suffix).upper()}_INPUTS {len(entry.inputs)}",
             f"#define {(name + entry.suffix).upper()}_OUTPUTS {len(entry.outputs)}",
