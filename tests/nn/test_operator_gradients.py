@@ -17,7 +17,7 @@ REFUSED = ("roi_align avg", "roi_align max_term", "roi_pool", "dynamic_strided_s
 # Class numbers are not continuous, and a smaller case below stands for those of sampling.
 LEFT_OUT = ("non_max_suppression", "grid_sample")
 SIZES = {"n": 2, "m": 4, "k": 3}
-NATIVE = ("softmax", "nn.conv2d", "layer_norm", "nll_loss", "take", "attention_bias")
+NATIVE = ("nn.conv2d", "layer_norm", "take")
 WITH_ZEROS = Input(
     (4, "k"), "float32", lambda rng, shape, _: rng.uniform(1, 2, shape) * rng.integers(0, 2, shape)
 )
