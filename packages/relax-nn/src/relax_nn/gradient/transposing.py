@@ -83,7 +83,9 @@ def _scattered(source: tir.Buffer, shares: Sequence[Share], loops: Sequence[sym.
                     place = tuple(map(rewriter.dim, load.dims))
                     builder.store(out, place, out[place] + tir.widen(rewriter(amount)))
 
-    return te.extern([(source.shape, dtypes.arithmetic(source.dtype))], write, "gradient")[0].astype(source.dtype)
+    return te.extern([(source.shape, dtypes.arithmetic(source.dtype))], write, "gradient")[0].astype(
+        source.dtype
+    )
 
 
 def summed(shares: Iterable[Share], loops: Sequence[sym.Var]) -> Iterator[tuple[tir.Buffer, te.Tensor]]:
