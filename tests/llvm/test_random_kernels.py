@@ -91,7 +91,9 @@ class Graph:
         return x @ self.operand([*batch, x.shape[-1], self.size()]) * 0.2
 
     def image(self, x):
-        return op.reshape(x, [*[1] * (4 - x.ty.ndim), *x.shape]), self.rng.choice(["NCHW", "NHWC"])
+        return op.reshape(x, [sym.product(x.shape[:-3]), *(1, 1, 1, *x.shape)[-3:]]), self.rng.choice(
+            ["NCHW", "NHWC"]
+        )
 
     def conv(self, x):
         x, layout = self.image(x)
