@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from relax.testing import assert_close, random_case
 from relax_target_llvm.export.builtins import BUILTINS
 from tests.deploy.exported import Library, StatusError, needs_cc, run_in_c
 from tests.deploy.programs import DENSE, DYNAMIC_CALLS, Dynamic, Vector, encoded, encoder, tokens
+from tests.lang.test_inplace import appending
 
 pytestmark = needs_cc
 
@@ -99,6 +101,33 @@ def test_arithmetic_on_sizes_is_pythons(tmp_path):
         for x, y in [(1 << 32, 1), (-(1 << 63), -1)]:
             with pytest.raises(StatusError, match="status 1: a size does not fit in 64 bits"):
                 library(x, y)
+
+
+def test_a_specialised_version_is_picked_for_its_sizes(tmp_path):
+    """Each version is swapped for a function whose answer tells which one ran."""
+    x = relax.var("x", ("n", "m"))
+    functions = {
+        name: relax.Function([x], x + k).with_attr("global_symbol", name)
+        for k, name in enumerate(["main", "both", "rows"])
+    }
+    wanted = [{"n": 2}, {"n": 2, "m": 3}]
+    exe = relax.build(relax.IRModule(functions), "llvm", specialize=wanted)
+    exe.routines |= {"main[m=3,n=2]": exe.routines.pop("both"), "main[n=2]": exe.routines.pop("rows")}
+    for name in ("main[m=3,n=2]", "main[n=2]"):
+        exe.routines[name] = replace(exe.routines[name], public=False, attrs=relax.ir.Attrs())
+    exe.export_library(tmp_path)
+    with Library(tmp_path) as library:
+        assert [library(np.zeros(shape, "f"))[0].max() for shape in [(2, 3), (2, 4), (3, 3)]] == [1, 2, 0]
+
+
+def test_an_input_is_updated_in_place_unless_it_overlaps_another(tmp_path):
+    cache, rows = np.zeros((2, 4, 5), "f"), np.ones((2, 3, 5), "f")
+    with Library(exported(appending(), tmp_path)) as library:
+        assert "cache: Tensor((2, room, 5), float32), updated in place" in library.header
+        total, _ = library(library.tensor(cache), rows, 1)
+        assert (total == 6).all() and cache[0, :, 0].tolist() == [0, 2, 2, 2]
+        with pytest.raises(StatusError, match="'cache' is updated in place, but shares memory with 'rows'"):
+            library(library.tensor(cache), library.tensor(cache.ravel()[30:].reshape(2, 1, 5)), 0)
 
 
 LISTS = """

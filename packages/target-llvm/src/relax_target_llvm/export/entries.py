@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import combinations
 
 from relax import ir
 from relax.errors import UnsupportedError
@@ -24,11 +25,12 @@ _HIGHEST_RANK = 64
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output in C. `path` leads to it through tuples."""
+    """An input or output in C. `path` leads to it through tuples. A `written` input is updated in place."""
 
     name: str
     ty: ir.Type
     path: tuple[int, ...]
+    written: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ def entries_of(exe: Executable) -> list[Entry]:
         fields, several = fields_of(routine.result), isinstance(routine.result, ir.TupleType)
         labels = routine.attrs.get("output_names") or [f"output{index}" for index in range(len(fields))]
         inputs = [p for i, pair in enumerate(zip(routine.names, routine.params)) for p in _ports(*pair, (i,))]
+        inputs = [replace(port, written=port.path[0] in routine.written) for port in inputs]
         outputs = [p for i, pair in enumerate(zip(labels, fields)) for p in _ports(*pair, (i,) * several)]
         suffix = "" if name == "main" or len(public) == 1 else "_" + re.sub(r"\W", "_", name, flags=re.ASCII)
         while any(entry.suffix.lower() == suffix.lower() for entry in entries):
@@ -100,6 +103,16 @@ def _input(context: Context, given: Word, port: Port) -> Word:
     )
 
 
+def _refuse_overlaps(context: Context, given: dict[Port, Word]) -> None:
+    for pair in combinations(given, 2):
+        changed, other = sorted(pair, key=lambda port: not port.written)
+        if changed.written and all(isinstance(port.ty, ir.TensorType) for port in pair):
+            (a, a_size), (b, b_size) = ((given[p][v.DATA], v.byte_size(context.call, given[p])) for p in pair)
+            overlap = (a < b + b_size) & (b < a + a_size) & (a_size > 0) & (b_size > 0)
+            message = f"input '{changed.name}' is updated in place, but shares memory with '{other.name}'"
+            context.fail_if(overlap, Status.BAD_INPUT, literal(message))
+
+
 def _output(context: Context, value: Word, port: Port) -> Word:
     """`value` as a tensor whose memory is not an input's, a weight's or another output's."""
     f, ty = context.f, port.ty
@@ -122,7 +135,7 @@ def _claim(f: Function) -> None:
     with f.when(tensor.exchange(v.OWNS_DATA, 0)):
         f.give(tensor)
     copy = f.call("new_tensor", call, tensor[v.DTYPE], tensor[v.COUNT], tensor.at(v.ENTRIES))
-    f.c("memcpy", copy[v.DATA], tensor[v.DATA], v.elements(call, tensor) * v.itemsize(tensor[v.DTYPE]))
+    f.c("memcpy", copy[v.DATA], tensor[v.DATA], v.byte_size(call, tensor))
     f.give(copy)
 
 
@@ -134,6 +147,8 @@ def _body(f: Function, routines: Routines, entry: Entry) -> None:
         port.path: _input(context, inputs.at(index * _TENSOR_WORDS), port)
         for index, port in enumerate(entry.inputs)
     }
+
+    _refuse_overlaps(context, {port: given[port.path] for port in entry.inputs})
 
     def packed(ty: ir.Type, path: tuple[int, ...]) -> Word:
         if not isinstance(ty, ir.TupleType):

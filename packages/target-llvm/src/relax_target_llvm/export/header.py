@@ -17,7 +17,10 @@ _RECENT_FEATURES = {"f16c", "avxvnni"}
 
 def _listing(title: str, ports: Sequence[Port]) -> list[str]:
     # Names come from the model, and must not be able to end the comment.
-    lines = [f"{title}[{index}]  {port.name}: {port.ty}" for index, port in enumerate(ports)]
+    lines = [
+        f"{title}[{index}]  {port.name}: {port.ty}{', updated in place' * port.written}"
+        for index, port in enumerate(ports)
+    ]
     return [f" * {re.sub(r'[^ -~]|(?<=[*?])/|(?<=/)[*]', '_', line)}" for line in lines]
 
 

@@ -86,6 +86,8 @@ class _Writer:
         for pc, instruction in enumerate(self.routine.code):
             self.f.place(f"pc{pc}")
             self._instruction(instruction, list(map(self._read, vm.operands_of(instruction))))
+            if pc == 0 and isinstance(instruction, vm.Match):
+                self._pick_version(instruction.binds)
         self.f.place(f"pc{len(self.routine.code)}")
 
     def _enter(self) -> None:
@@ -103,6 +105,18 @@ class _Writer:
                 self.sizes.bind(var, callee[ENTRIES][ENTRIES + index])
         for register, value in enumerate(values):
             self.registers[register] = self.f.call("retain", value)
+
+    def _pick_version(self, symbols: Sequence[sym.Var]) -> None:
+        """Hand the call to what `Routine.version_for` would choose."""
+        call, _, args = self.f.params
+        for name, sizes in self.routine.attrs.get("versions", ()):
+            fixed, suits = dict(sizes), self.f.word(1)
+            for var, value in zip(symbols, self.sizes(symbols)):
+                suits &= value.equals(fixed.get(var.name, value))
+            with self.f.when(suits):
+                call[TAIL_CALLEE] = self.routines.closure(self.context, name)
+                call[TAIL_ARGS] = self.f.call("retain", args)
+                self._leave(0)
 
     def _leave(self, result: Like) -> None:
         with self.f.each(self.routine.registers) as index:

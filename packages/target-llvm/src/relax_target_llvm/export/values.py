@@ -111,6 +111,10 @@ def elements(call: Word, tensor: Word) -> Word:
     return call.f.call("product", call, 1, tensor[COUNT], tensor.at(ENTRIES))
 
 
+def byte_size(call: Word, tensor: Word) -> Word:
+    return elements(call, tensor) * itemsize(tensor[DTYPE])
+
+
 def unlink(value: Word) -> None:
     value[PREVIOUS][NEXT], value[NEXT][PREVIOUS] = value[NEXT], value[PREVIOUS]
 

@@ -20,12 +20,13 @@ def export(
         ),
     ] = None,
     target: options.Target = None,
+    specialize: options.Specialize = None,
     tuning: options.Tuning = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile a model to an object file, weights and a C header, which need no Python."""
     with progress.compiling(model.name):
-        exe = session.build(model, target, None, tuning)
+        exe = session.build(model, target, specialize, tuning)
         files = exe.export_library(folder, _c_name(model.stem) if name is None else name)
     sizes = {str(path): path.stat().st_size for path in files}
     if as_json:
