@@ -182,6 +182,8 @@ def test_a_record_for_something_else_is_ignored(tmp_path, old, new, message):
         ('"settings"', '"setings"', 'unknown field "setings"'),
         ('"version": 1', '"version": 2', "this release of Relax reads 1"),
         ('"relax-tuning"', '"other"', 'lacks "format"'),
+        ('"version"', '// mine\n"version"', "line 3, '// mine'.*no comments"),
+        pytest.param(SAVED.read_text(), "", "it is empty", id="empty"),
         ("{", "[", "not a valid tuning record.*line"),
     ],
 )

@@ -56,6 +56,14 @@ class TuningRecord:
             raise ModelError(
                 f"the tuning record {os.fspath(path)} cannot be read: {error.strerror}"
             ) from None
+        except json.JSONDecodeError as error:
+            line = error.doc.split("\n")[error.lineno - 1].strip()[:60]
+            problem = (
+                f"line {error.lineno}, {line!r}: {error.msg}. It must be plain JSON, with no comments, "
+                "and no comma after a last entry"
+            )
+            problem = problem if error.doc.strip() else "it is empty"
+            raise ModelError(f"{os.fspath(path)} is not a valid tuning record: {problem}") from None
         except (ValueError, RecursionError) as error:
             raise ModelError(f"{os.fspath(path)} is not a valid tuning record: {error}") from None
 
