@@ -53,6 +53,13 @@ def models(session: nox.Session) -> None:
 
 
 @nox.session
+def browser(session: nox.Session) -> None:
+    """The page of `relax explain` in Chromium, which must be installed. `check` skips this without one."""
+    install(session, "test")
+    session.run("pytest", "tests/report", *session.posargs, env={"RELAX_TEST_BROWSER": "required"})
+
+
+@nox.session
 def conformance(session: nox.Session) -> None:
     """All node tests of the onnx package. It writes docs/onnx-coverage.md."""
     install(session, "test")

@@ -16,7 +16,7 @@ import numpy as np
 import relax
 from relax.errors import PluginError
 
-LIBRARIES = {"llvm": "llvmlite", "onnx": "onnx", "torch": "torch", "cuda": "cupy"}
+LIBRARIES = {"llvm": "llvmlite", "onnx": "onnx", "torch": "torch", "cuda": "cupy", "explain": "igraph"}
 MODULES = {"patterns": "relax.dpl"} | {name: f"relax.frontend.{name}" for name in ("nn", "onnx", "torch")}
 
 extras = set(sys.argv[1:])
@@ -44,7 +44,9 @@ def refused(extra, action, *args):
 
 
 assert Path(relax.__file__).is_relative_to(sys.prefix), relax.__file__
-assert {plugin.name for plugin in relax.plugins.describe() if not plugin.error} == {"core", *extras}
+assert {plugin.name for plugin in relax.plugins.describe() if not plugin.error} == {"core", *extras} - {
+    "explain"
+}
 assert not {"typer", "rich", *LIBRARIES.values()} & set(sys.modules)
 for extra, library in LIBRARIES.items():
     assert (importlib.util.find_spec(library) is not None) == (extra in extras), library
@@ -71,6 +73,11 @@ if "llvm" in extras:
 if "cuda" in extras:
     relax.build(function, "cuda -arch=sm_80").save("gpu.rlx")
     assert relax.load("gpu.rlx").exe.code.blobs
+if "explain" in extras:
+    assert (done := command("explain", "built.rlx")).returncode == 0, done.stderr
+    assert "<script>" in Path("built.html").read_text(encoding="utf-8")
+else:
+    assert "install the 'explain' extra" in command("explain", "built.rlx").stderr
 
 if "onnx" in extras:
     import onnx.parser

@@ -52,9 +52,7 @@ def start(
     tuning: Path | None = None,
 ) -> Session:
     """Act on the options of `relax.cli.options`. Faults in them show before compiling where they can."""
-    for flag, value in (("--target", target), ("--specialize", specialize), ("--tuning", tuning)):
-        if value and is_saved(path):
-            raise InputError(f"{path} is compiled already, so {flag} does not apply")
+    check_build_options(path, target, specialize, tuning)
     inputs_for = inputs_from(files, dims, seed)
     use_threads(threads)
     with progress.compiling(path.name):
@@ -62,6 +60,14 @@ def start(
         model = driver.load(path) if is_saved(path) else driver.Model(build(path, target, specialize, tuning))
         seconds = time.perf_counter() - started
     return Session(path, model, inputs_for(model.inputs), seconds)
+
+
+def check_build_options(
+    path: Path, target: str | None, specialize: Sequence[str] | None, tuning: Path | None
+) -> None:
+    for flag, value in (("--target", target), ("--specialize", specialize), ("--tuning", tuning)):
+        if value and is_saved(path):
+            raise InputError(f"{path} is compiled already, so {flag} does not apply")
 
 
 def use_threads(threads: int | None) -> None:

@@ -15,6 +15,8 @@ from relax.lowering.tracing import Tracer, is_arithmetic, is_immediate, leaves
 from relax.op.core import CALL_TIR
 from relax.transform import PassContext, module_pass
 
+MAX_DEPTH = 256
+
 
 class Grouping:
     """The groups of one `SeqExpr`. A root's result is stored, and the rest join the roots that use them."""
@@ -51,8 +53,11 @@ class Grouping:
         self.position = {var: index for index, var in enumerate(self.values)}
         self.roots: dict[ir.Var, str] = {var: "it is a result" for var in escaping if var in self.values}
         """Why each root is not fused into what uses it."""
+        self.inner: dict[ir.Var, tuple[str, ...]] = {}
+        """For each binding, why those of its stages that are not its results are stored."""
         for var, stages in made.items():
             kept = [stage for stage in stages if stage in stored]
+            self.inner[var] = tuple(stored[stage] for stage in kept if stage not in results[var])
             # An operator that ends in a view would be copied, with all its work, into each user's group.
             ends_light = any(kind_of(stage) is Kind.VIEW for stage in results[var])
             if kept and (ends_light or len(results[var]) > 1 or results[var][0] in stored):
@@ -174,11 +179,13 @@ class _Fuser:
         calls = [value for _, value in members if isinstance(value, ir.Call)]
         names = [str(call.args[0] if call.op is CALL_TIR else call.op).rpartition(".")[2] for call in calls]
         func = normal_function(params, body, None, True, {"Primitive": True})
+        if len("_".join(names)) > 60:  # or a crowd of views would push the operator that counts out of it
+            names = list(dict.fromkeys(names))
         return self.emitter.add_func(func, "_".join(["fused", *names])[:80])
 
 
 @module_pass(opt_level=1, name="FuseOps", required=["ResolveShapes"])
-def fuse_ops(mod: ir.IRModule, ctx: PassContext, *, max_depth: int = 256) -> ir.IRModule:
+def fuse_ops(mod: ir.IRModule, ctx: PassContext, *, max_depth: int = MAX_DEPTH) -> ir.IRModule:
     """Gather operators that can share a kernel into `Primitive` functions of at most `max_depth` of them."""
     fuser = _Fuser(mod, max(max_depth, 1))
     for name, func in mod.functions.items():

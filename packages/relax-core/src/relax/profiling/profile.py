@@ -43,7 +43,7 @@ class Run:
 
 @dataclass(frozen=True)
 class KernelTotal:
-    """All calls of one kernel within a run. Each number is the median of the runs; None is unknown."""
+    """All calls of one kernel within a run. The numbers are medians over the runs; None is unknown."""
 
     name: str
     calls: int
@@ -99,10 +99,7 @@ class Profile:
         for number, run in enumerate(self.runs):
             for call in run.calls:
                 groups[key(call)][number].append(call)
-        seconds = {
-            group: statistics.median(sum(call.seconds for call in calls) for calls in runs)
-            for group, runs in groups.items()
-        }
+        seconds = {group: _seconds(runs) for group, runs in groups.items()}
         whole = sum(seconds.values()) or 1.0
         return {group: _total(runs, seconds[group], whole) for group, runs in groups.items()}
 
@@ -153,6 +150,15 @@ class Profile:
 
     def __repr__(self) -> str:
         return f"Profile({self.function!r}, {len(self.kernels)} kernels, {self.kernel_seconds * 1e3:.3f} ms)"
+
+
+def _seconds(runs: list[list[Call]]) -> float:
+    """The sum of each step's own median, so that interruptions at different steps do not add up."""
+    times: dict[int | str, list[float]] = defaultdict(lambda: [0.0] * len(runs))
+    for number, calls in enumerate(runs):
+        for call in calls:
+            times[call.name if call.step is None else call.step][number] += call.seconds
+    return sum(map(statistics.median, times.values()))
 
 
 def _total(runs: list[list[Call]], seconds: float, whole: float) -> KernelTotal:

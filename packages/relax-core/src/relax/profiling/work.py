@@ -40,6 +40,15 @@ def _merged(parts: Iterable[_Strides]) -> _Strides:
     return strides
 
 
+def _outside_indices(body: tir.Expr) -> set[tir.Expr]:
+    """The expressions in `body`, without those that only serve to compute an index."""
+    found, stack = {body}, [body]
+    while stack:
+        stack += (new := set(stack.pop().args) - found)
+        found |= new
+    return found
+
+
 class _Counter:
     def __init__(self) -> None:
         self._strides: dict[tir.Expr, _Strides] = {}
@@ -86,8 +95,8 @@ def work_of(func: te.PrimFunc) -> Work:
     countable = True
     for stage in te.stages(func.outputs):
         if isinstance(stage, te.Computed):
+            operations += map(counter.operations, _outside_indices(stage.body))
             for node in tir.nodes(stage.body):
-                operations.append(counter.operations(node))
                 if isinstance(node, tir.Load):
                     reads[node.buffer].append(counter.values(node))
         elif isinstance(stage, te.Written):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from relax import sym, tir
@@ -43,9 +43,9 @@ class _Recorder(VirtualMachine):
         return self._timed(f"{name}({callee})" if callee else name, run)
 
     def _timed(self, what: tuple[Step, Sizes] | str, run: Callable[[], Any]) -> Any:
-        spent, start = self._spent, time.perf_counter()
+        spent, start = self._spent, perf_counter()
         result = run()
-        end = time.perf_counter()
+        end = perf_counter()
         self.spans.append(_Span(what, start, end, self._spent - spent))
         self._spent = spent + end - start
         return result
@@ -68,11 +68,11 @@ def profile(vm: VirtualMachine, name: str, args: Sequence[Any], runs: int, warmu
     recorder = _Recorder(vm)
     for _ in range(warmup):
         recorder.call(name, args)
-    measured, zero = [], time.perf_counter()
+    measured, zero = [], perf_counter()
     for _ in range(runs):
-        recorder.spans, start = [], time.perf_counter()
+        recorder.spans, start = [], perf_counter()
         recorder.call(name, args)
-        measured.append((start, time.perf_counter(), recorder.spans))
+        measured.append((start, perf_counter(), recorder.spans))
 
     positions = {id(step): position for position, step in enumerate(vm.exe.steps())}
     known: dict[tuple[int, Sizes], dict[str, Any]] = {}

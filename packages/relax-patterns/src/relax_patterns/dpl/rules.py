@@ -208,8 +208,12 @@ class Sweep(EditedGraph):
         for operand, number in edges.items():
             if operand not in new:
                 self.uses[self.resolve(operand)] += number
-        self._release(match.root, count)
+        own = self.emitter.origin
+        merged = tuple(dict.fromkeys([*self._release(match.root, count), *own]))
+        # The source nodes that vanish go to where most operands meet, and not to a view before or after it.
+        heir = max(reversed(nodes), key=lambda node: len(node.operands), default=None)
         for node in nodes:
+            self.emitter.origin = merged if node is heir else own
             flat = self.emitter.normalize(node.with_operands([done.get(x, x) for x in node.operands]))
             if node is match.root:
                 self.uses[flat] += edges[node]
@@ -218,15 +222,18 @@ class Sweep(EditedGraph):
             done[node] = flat if node is result else self.emitter.operand(flat)
         return done.get(result, result)
 
-    def _release(self, root: ir.Expr, count: int) -> None:
+    def _release(self, root: ir.Expr, count: int) -> list[str]:
+        """Drop the uses of `root`, and return the origins of the values that lose their last one by it."""
         self.uses[root] -= count
-        dead = [root]
+        dead, lost = [root], []
         while dead:
             for var in _direct_uses(dead.pop()):
                 value = self.resolve(var)
                 self.uses[value] -= 1
                 if self.uses[value] == 0 and not isinstance(value, ir.Var):
                     dead.append(value)
+                    lost.append(var.origin)
+        return [name for origin in reversed(lost) for name in origin]
 
 
 def _is_leaf(expr: ir.Expr) -> bool:

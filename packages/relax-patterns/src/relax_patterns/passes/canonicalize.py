@@ -11,6 +11,8 @@ def _plainer(emitter: ir.Emitter, binding: ir.Binding) -> ir.Expr | None:
     value = binding.value
     if isinstance(binding, ir.MatchCast):
         return value if value.ty == binding.ty else None
+    if isinstance(value, ir.Var):  # a block's output takes the place of what it names
+        emitter.origin = value.origin or emitter.origin
     if isinstance(value, ir.TupleGetItem) and isinstance(
         whole := emitter.value_of(value.tuple_value), ir.Tuple
     ):

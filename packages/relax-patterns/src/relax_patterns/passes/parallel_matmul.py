@@ -31,6 +31,7 @@ class _Block:
             b.var: b.value for b in block.bindings if isinstance(b, ir.VarBinding)
         }
         self._uses, self._joined = uses, joined
+        self._kind = ir.DataflowVar if isinstance(block, ir.DataflowBlock) else ir.Var
         self._users: dict[ir.Expr, list[ir.Var]] = defaultdict(list)
         for binding in block.bindings:
             for var in ir.used_vars(binding.value):
@@ -46,17 +47,24 @@ class _Block:
         assert isinstance(call, ir.Call)
         return call
 
-    def slices(self) -> Iterator[tuple[ir.Expr, ir.Expr]]:
-        """Each variable that becomes a slice of a joined product, with that slice."""
+    def slices(self) -> Iterator[tuple[ir.Expr, tuple[ir.VarBinding, ir.Expr]]]:
+        """Each variable that becomes a slice of a joined product, with that product and that slice."""
         for group in map(self._independent, self._groups()):
             widths = [int(product.shape[-1]) for product in group]
             whole = self._joined_product(group, widths) if len(group) > 1 else None
             if whole is None:
                 continue
+            absorbed = list(group)
             while (extended := self._joined_epilogue(whole, group, widths)) is not None:
                 whole, group = extended
+                absorbed += group
+            origin = dict.fromkeys(name for var in absorbed if isinstance(var, ir.Var) for name in var.origin)
+            joined = ir.VarBinding(self._kind("joined", whole.ty, tuple(origin)), whole)
             for result, width, end in zip(group, widths, accumulate(widths)):
-                yield result, op.strided_slice(whole, [len(whole.shape) - 1], [end - width], [end])
+                yield (
+                    result,
+                    (joined, op.strided_slice(joined.var, [len(whole.shape) - 1], [end - width], [end])),
+                )
 
     def _groups(self) -> list[list[ir.Expr]]:
         """The products with the same input and attributes, and a constant weight."""
@@ -189,7 +197,7 @@ def combine_parallel_matmul(func: ir.Function, mod: ir.IRModule, ctx: PassContex
     if len(set(inputs)) == len(inputs):
         return func
     joined: dict[Hashable, ir.Constant] = {}
-    slices: dict[ir.Expr, ir.Expr] = {}
+    slices: dict[ir.Expr, tuple[ir.VarBinding, ir.Expr]] = {}
     for seq in scopes(func):
         uses = ir.use_counts(seq)
         for block in seq.blocks:
@@ -197,11 +205,16 @@ def combine_parallel_matmul(func: ir.Function, mod: ir.IRModule, ctx: PassContex
     if not slices:
         return func
 
+    def replaced(binding: ir.Binding) -> list[ir.Binding]:
+        if binding.var not in slices:
+            return [binding]
+        whole, part = slices[binding.var]
+        return [whole, ir.VarBinding(binding.var, part)]
+
     def edit(seq: ir.SeqExpr) -> list[ir.BindingBlock]:
+        # Each slice brings its product along, of which the first mention stays.
         return [
-            type(block)(
-                [ir.VarBinding(b.var, slices[b.var]) if b.var in slices else b for b in block.bindings]
-            )
+            type(block)(list(dict.fromkeys(new for old in block.bindings for new in replaced(old))))
             for block in seq.blocks
         ]
 

@@ -1,11 +1,24 @@
 """The subcommands, one to a file. A function's name, parameters and docstring make its command."""
 
-from relax.cli.commands import bench, check, compile, export, inspect, passes, plugins, profile, run, tune
+from relax.cli.commands import (
+    bench,
+    check,
+    compile,
+    explain,
+    export,
+    inspect,
+    passes,
+    plugins,
+    profile,
+    run,
+    tune,
+)
 
 COMMANDS = (
     run.run,
     bench.bench,
     profile.profile,
+    explain.explain,
     check.check,
     compile.compile,
     export.export,

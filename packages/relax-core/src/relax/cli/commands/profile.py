@@ -25,12 +25,23 @@ def profile(
     seed: options.Seed = 0,
     target: options.Target = None,
     threads: options.Threads = None,
+    specialize: options.Specialize = None,
+    tuning: options.Tuning = None,
     as_json: options.Json = False,
 ) -> None:
     """Show the time that each kernel of a model takes."""
     if trace is not None:
         output.check_destination(trace, ".json")
-    ready = session.start(model, files=files, dims=dims, seed=seed, target=target, threads=threads)
+    ready = session.start(
+        model,
+        files=files,
+        dims=dims,
+        seed=seed,
+        target=target,
+        threads=threads,
+        specialize=specialize,
+        tuning=tuning,
+    )
     with progress.activity(f"Timing {model.name}", animated=False):
         measured = ready.model.profile(ready.inputs, runs=runs, warmup=warmup)
     if trace is not None:

@@ -1,0 +1,67 @@
+"""The page as one file, with its style, its script and its data inside."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import hashlib
+import json
+import os
+import string
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from relax.driver import import_model
+from relax.driver.records import TuningSource
+from relax.driver.specializing import Specializations
+from relax.report.contents import contents
+from relax.report.layout import load_igraph
+from relax.report.watching import build_watched
+from relax.runtime import Target
+from relax.runtime.files import replacing
+
+_SCRIPTS = ("elements.js", "graph.js", "kernels.js", "passes.js", "memory.js", "main.js")
+
+
+def _asset(name: str) -> str:
+    return resources.files("relax.report").joinpath("assets", name).read_text(encoding="utf-8")
+
+
+def write_page(data: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """The model's names reach the page only as base64, and the script puts them in as text."""
+    script = "\n".join(map(_asset, _SCRIPTS))
+    packed = gzip.compress(json.dumps(data, allow_nan=False).encode(), compresslevel=6, mtime=0)
+    page = string.Template(_asset("page.html")).substitute(
+        style=_asset("page.css"),
+        script=script,
+        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=base64.b64encode(packed).decode(),
+    )
+    with replacing(path) as file:
+        file.write(page.encode())
+
+
+def explain(
+    source: Any,
+    inputs: Mapping[str, Any] | None,
+    path: str | os.PathLike[str],
+    target: str | Target | None = None,
+    *,
+    runs: int = 10,
+    warmup: int = 3,
+    specialize: Specializations = (),
+    tuning: TuningSource | None = None,
+    **options: Any,
+) -> None:
+    """Compile what `relax.compile` takes, profile it on `inputs`, and write the page to `path`.
+
+    With None for `inputs` the model is not run, so the target may be another machine.
+    """
+    load_igraph()
+    chosen = Target(target)
+    model, stages = build_watched(import_model(source, **options), chosen, specialize, tuning)
+    profile = None if inputs is None else model.profile(inputs, runs=runs, warmup=warmup)
+    title = Path(source).name if isinstance(source, str | os.PathLike) else type(source).__name__
+    write_page(contents(title, model, stages, profile), path)
