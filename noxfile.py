@@ -61,9 +61,10 @@ def browser(session: nox.Session) -> None:
 
 @nox.session
 def conformance(session: nox.Session) -> None:
-    """All node tests of the onnx package. It writes docs/onnx-coverage.md."""
+    """All node tests of the onnx package, which write docs/onnx-coverage.md, and more random graphs."""
     install(session, "test")
     session.run("python", "-m", "tests.frontend_onnx.conformance")
+    session.run("pytest", "--numprocesses", "auto", "-m", "slow", "tests/frontend_onnx", *session.posargs)
 
 
 @nox.session

@@ -76,6 +76,13 @@ def test_scan_along_other_axes_and_backwards():
     agree(proto, (floats(2), floats(2, 1)), (floats(2), floats(2, 5)))
 
 
+@pytest.mark.parametrize(("opset", "inputs"), [(8, '"", "", x'), (9, '"", x')])
+def test_scan_with_an_input_missing(opset, inputs):
+    body = f"y = Scan({inputs}) <num_scan_inputs=1, body = g (s, r) => (s2) {{ s2 = Add(s, r) }}>"
+    with pytest.raises(ModelError, match="an input is missing"):
+        relax.compile(model("float[1, 2] x", "y", body, opset))
+
+
 def test_a_sequence_of_known_length_leaves_no_trace():
     proto = model(
         "float[n, 6] x",

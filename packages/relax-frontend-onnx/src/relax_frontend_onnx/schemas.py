@@ -5,7 +5,7 @@ from functools import cache
 
 import onnx
 
-from relax.errors import ModelError
+from relax.errors import ModelError, UnsupportedError
 
 OLDEST_OPSET = 7
 
@@ -56,7 +56,9 @@ def body_of(
         except Exception as error:  # C++ exceptions arrive under several types
             raise ModelError(str(error)) from None
     if not data:
-        raise ModelError("the standard does not define it for these attributes and inputs")
+        raise UnsupportedError(
+            "the standard has no body for these attributes and shapes; shape_dict can fix sizes"
+        )
     body: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
     body.attribute_proto.extend(
         onnx.AttributeProto.FromString(attribute.default_value.SerializeToString())

@@ -128,9 +128,9 @@ def _scan(
 
 @converter("Scan")
 def scan(node: Node, *inputs: Expr | Narrow | None, directions: Ints | None = None, **attributes: Any) -> Any:
+    if None in inputs[node.opset < 9 :]:
+        raise ModelError("an input is missing")
     if node.opset >= 9:
-        if None in inputs:
-            raise ModelError("an input is missing")
         return _scan(node, inputs, **attributes)
     if inputs[0] is not None:
         raise UnsupportedError("the input 'sequence_lens' is not supported")
