@@ -5,7 +5,7 @@ def test_it_lists_the_passes_and_the_plan(relax_command):
     outcome = relax_command("passes --target numpy")
     assert outcome.status == 0
     table, plan = outcome.out.split("\nThe plan for 'numpy' at level 2:\n")
-    assert "options: max_depth: int = 256" in table
+    assert "options: fuse_opt_level: int = -1, max_depth: int = 256" in table
     assert plan.strip() == str(transform.default_pipeline("numpy").plan())
 
 

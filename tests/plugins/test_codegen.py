@@ -8,7 +8,7 @@ import pytest
 import relax
 from relax import op, plugins, transform
 from relax.dpl import is_op, wildcard
-from relax.errors import CompileError, DTypeError, ShapeError
+from relax.errors import CompileError, DTypeError, PluginError, ShapeError
 
 X = relax.var("x", ("n", 2))
 DATA = np.arange(6, dtype=np.float32).reshape(3, 2)
@@ -48,6 +48,23 @@ def test_without_the_plugin_the_target_compiles_the_function():
     with pytest.warns(plugins.PluginWarning, match="no plugin provides the codegen 'acme'"):
         model = relax.compile(MARKED, "numpy")
     np.testing.assert_allclose(model(DATA), -np.exp(np.tile(DATA, (2, 1))), rtol=1e-6)
+
+
+@pytest.mark.parametrize("target", ["numpy", None])
+def test_a_saved_model_asks_the_plugin_again(target, tmp_path):
+    with codegen(lambda func: lambda x, sizes: x + 1):
+        relax.compile(MARKED, target).save(tmp_path / "model.rlx")
+    with codegen(lambda func: lambda x, sizes: x + len(func.params) * sizes[0]):
+        np.testing.assert_array_equal(relax.load(tmp_path / "model.rlx")(DATA), -np.tile(DATA + 6, (2, 1)))
+    with pytest.raises(PluginError, match="acme"):
+        relax.load(tmp_path / "model.rlx")(DATA)
+
+
+@pytest.mark.parametrize("attrs", [{}, {"Composite": "exp"}, {"Primitive": True}, {"Codegen": "acme"}])
+def test_a_partitioned_function_compiles_by_itself(attrs):
+    with codegen(lambda func: np.exp):
+        model = relax.compile(EXP.partition(op.exp(X), attrs).op, "numpy")
+        np.testing.assert_allclose(model(DATA), np.exp(DATA), rtol=1e-6)
 
 
 def overwrite(x, sizes):

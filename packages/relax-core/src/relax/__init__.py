@@ -5,7 +5,8 @@ Each name is loaded on first use. The operators of `relax.op` are here too: `rel
 
 import importlib
 import importlib.util
-from typing import TYPE_CHECKING, Any
+import typing
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from relax import (
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
         transform,
     )
     from relax.compat import (
+        Any,
         FuncStructInfo,
         ObjectStructInfo,
         PrimStructInfo,
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
         StructInfo,
         TensorStructInfo,
         TupleStructInfo,
+        TVMError,
         instrument,
         nd,
         register_global_func,
@@ -89,6 +92,7 @@ if TYPE_CHECKING:
     from relax.script.relax import function
 
 __all__ = [
+    "Any",
     "Binding",
     "BindingBlock",
     "BlockBuilder",
@@ -122,6 +126,7 @@ __all__ = [
     "ShapeType",
     "StringImm",
     "StructInfo",
+    "TVMError",
     "Target",
     "TensorStructInfo",
     "TensorType",
@@ -171,7 +176,7 @@ _HOMES = ("errors", "ir", "op", "runtime", "driver", "transform", "compat", "scr
 """Where the names above come from, each after those that it would load anyway."""
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> typing.Any:
     if name.isidentifier() and not name.startswith("_"):
         if importlib.util.find_spec(f"{__name__}.{name}"):
             return importlib.import_module(f"{__name__}.{name}")

@@ -4,17 +4,19 @@ Each is the very same object as under its main name. The older keywords and attr
 `out_sinfo` and `.struct_info`, stand beside the newer ones.
 """
 
+import typing
 from types import ModuleType
-from typing import Any
 
-from relax import driver, ir, runtime, transform
+from relax import driver, errors, ir, runtime, transform
 
 __all__ = [
+    "Any",
     "FuncStructInfo",
     "ObjectStructInfo",
     "PrimStructInfo",
     "ShapeStructInfo",
     "StructInfo",
+    "TVMError",
     "TensorStructInfo",
     "TupleStructInfo",
     "instrument",
@@ -31,11 +33,16 @@ TupleStructInfo = ir.TupleType
 ObjectStructInfo = ir.ObjectType
 PrimStructInfo = ir.PrimType
 FuncStructInfo = ir.FuncType
+TVMError = errors.RelaxError
 instrument = transform
 register_global_func = runtime.register_func
 
 
-def _module(name: str, **members: Any) -> ModuleType:
+def Any() -> None:
+    """Relay's word for a size that is not known."""
+
+
+def _module(name: str, **members: typing.Any) -> ModuleType:
     module = ModuleType(f"relax.{name}")
     vars(module).update(members, __all__=list(members))
     return module

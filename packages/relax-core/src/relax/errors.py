@@ -1,5 +1,8 @@
 """The exceptions that Relax raises. Each also derives from the built-in one that it resembles."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 __all__ = [
     "BoundsError",
     "BuilderError",
@@ -12,6 +15,7 @@ __all__ = [
     "InputError",
     "MismatchError",
     "ModelError",
+    "NestingError",
     "OutOfMemoryError",
     "PassError",
     "PluginError",
@@ -33,6 +37,10 @@ class ModelError(RelaxError, ValueError):
 
 class UnsupportedError(RelaxError, NotImplementedError):
     """The input is valid, but uses something that Relax does not implement."""
+
+
+class NestingError(UnsupportedError, RecursionError):
+    """Branches, local functions or a kernel's formula are nested more deeply than Python can recurse."""
 
 
 class IRError(RelaxError, ValueError):
@@ -97,3 +105,17 @@ class DeviceError(RelaxError, RuntimeError):
 
 class TuningWarning(UserWarning):
     """A tuning record, or part of one, does not apply. Those kernels get their default schedules."""
+
+
+@contextmanager
+def limited_nesting() -> Iterator[None]:
+    """Report an overflow of Python's stack in the user's terms. Chains of bindings never cause one."""
+    try:
+        yield
+    except NestingError:
+        raise
+    except RecursionError as error:
+        raise NestingError(
+            "the program is nested too deeply for Python's stack. Write a long formula as a reduction or as "
+            "several kernels, and nested branches as functions of the module, or raise sys.setrecursionlimit"
+        ) from error

@@ -3,8 +3,11 @@
 import pkgutil
 from typing import Any
 
+from relax.errors import limited_nesting
+
 
 class Printable:
+    @limited_nesting()
     def script(self, **options: Any) -> str:
         """This as Python source. `relax.script.to_source` tells the options."""
         return str(pkgutil.resolve_name("relax.script:to_source")(self, **options))

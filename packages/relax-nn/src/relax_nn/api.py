@@ -1,5 +1,6 @@
 """All that `relax.frontend.nn` offers. It is not in `__init__`, which is loaded with every plugin."""
 
+from relax.ir import Expr as Tensor
 from relax_nn import spec
 from relax_nn.functions import (
     ELU,
@@ -78,6 +79,7 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Tanh",
+    "Tensor",
     "emit",
     "emit_te",
     "emit_te_inplace",

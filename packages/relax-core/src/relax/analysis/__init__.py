@@ -3,7 +3,7 @@
 from relax.analysis.validity import well_formed
 from relax.ir import check_well_formed, free_vars, is_pure, used_symbols
 from relax.ir import remove_unused as remove_all_unused
-from relax.ir.traversal import all_global_vars, all_vars, bound_vars, post_order_visit
+from relax.ir.traversal import all_global_vars, all_vars, bound_vars, get_var2val, post_order_visit
 
 __all__ = [
     "all_global_vars",
@@ -11,6 +11,7 @@ __all__ = [
     "bound_vars",
     "check_well_formed",
     "free_vars",
+    "get_var2val",
     "is_pure",
     "post_order_visit",
     "remove_all_unused",

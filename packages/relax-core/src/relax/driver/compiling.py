@@ -10,7 +10,8 @@ from relax import ir, plugins, transform
 from relax.driver.model import Model
 from relax.driver.records import TuningRecord, TuningSource, assemble_tuned
 from relax.driver.specializing import Specializations, hide_versions, specializing
-from relax.errors import InputError, ModelError, PluginError
+from relax.errors import InputError, ModelError, PluginError, limited_nesting
+from relax.ir.emitter import is_inline
 from relax.lowering.aliasing import note_writes_to_caller
 from relax.runtime import Executable, Target
 from relax.runtime.assembler import assemble
@@ -23,6 +24,7 @@ _EXTRAS = {"onnx": (".onnx", ".ort", "ModelProto"), "torch": (".pt2", ".pt", "Ex
 
 @delaying_forks()
 @rare_full_collections()
+@limited_nesting()
 def build(
     mod: ir.IRModule | ir.Function,
     target: str | Target | None = None,
@@ -49,6 +51,18 @@ def build(
     return exe
 
 
+def _with_plain_entries(mod: ir.IRModule) -> ir.IRModule:
+    """A fused or partitioned function is compiled where it is called, so a public one is given a caller."""
+    callers = {}
+    for name in mod.entry_points():
+        if is_inline(func := mod[name]):
+            params = [ir.Var(param.name_hint, param.ty) for param in func.params]
+            attrs = {key: value for key, value in func.attrs.items() if key == "global_symbol"}
+            call = ir.Call(func.without_attr("global_symbol"), params)
+            callers[name] = ir.Function(params, call, is_pure=func.is_pure, attrs=attrs)
+    return mod.with_functions({**mod.functions, **callers}) if callers else mod
+
+
 def lower(
     mod: ir.IRModule,
     target: Target,
@@ -56,7 +70,10 @@ def lower(
     specialize: Specializations,
 ) -> ir.IRModule:
     """The module after all passes."""
-    mod, passes = note_writes_to_caller(mod), pipeline or transform.default_pipeline(target)
+    mod, passes = (
+        note_writes_to_caller(_with_plain_entries(mod)),
+        pipeline or transform.default_pipeline(target),
+    )
     return ir.normalize_module((specializing(passes, mod, specialize) if specialize else passes)(mod))
 
 

@@ -24,8 +24,6 @@ from relax.ir.expr import (  # isort: skip  (first, because it loads `infer` and
     Var,
     VarBinding,
     const,
-    if_then_else,
-    var,
 )
 from relax.ir.attrs import Attrs
 from relax.ir.builder import BlockBuilder
@@ -42,6 +40,7 @@ from relax.ir.rewrite import (
     rewrite_module,
 )
 from relax.ir.saving import load_json, save_json
+from relax.ir.shorthand import if_then_else, var
 from relax.ir.structural import assert_structural_equal, structural_equal, structural_hash
 from relax.ir.traversal import free_vars, post_order, use_counts, used_symbols, used_vars
 from relax.ir.types import FuncType, ObjectType, PrimType, ShapeType, TensorType, TupleType, Type

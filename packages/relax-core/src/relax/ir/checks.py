@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable
 
 from relax import sym
-from relax.errors import IRError
+from relax.errors import IRError, limited_nesting
 from relax.ir.emitter import is_inline
 from relax.ir.expr import (
     Binding,
@@ -178,11 +178,13 @@ _COMPOUND = (Call, Tuple, TupleGetItem, If, Function, SeqExpr, Let)
 _SYMBOLIC = (ShapeExpr, PrimValue)
 
 
+@limited_nesting()
 def check_variables(name: str, func: Function) -> None:
     """Check the use of variables and of impure calls in a function whose module is still being built."""
     _Checker(name, func, check_symbols=False)
 
 
+@limited_nesting()
 def check_well_formed(mod: IRModule) -> None:
     """Raise an error that names the first rule which `mod` breaks."""
     unchecked = False

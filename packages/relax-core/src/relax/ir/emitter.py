@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from relax import sym
-from relax.errors import BuilderError, ShapeError
+from relax.errors import BuilderError, ShapeError, limited_nesting
 from relax.ir.blocks import always_evaluated, dataflow_blocks, merged, needed_anyway
 from relax.ir.expr import (
     Binding,
@@ -64,6 +64,8 @@ class Emitter:
     """Builds normal functions from any expressions. `BlockBuilder` is its face to users."""
 
     def __init__(self, mod: IRModule | None = None) -> None:
+        if not isinstance(mod, IRModule | None):
+            raise BuilderError(f"a builder starts from an IRModule, not from a {type(mod).__name__}")
         self.functions: dict[str, BaseFunc] = dict(mod.functions) if mod else {}
         self.attrs = mod.attrs if mod else None
         self.scopes: list[Scope] = []
@@ -279,6 +281,7 @@ class Emitter:
             )
         return expr
 
+    @limited_nesting()
     def _body(self, body: Expr) -> SeqExpr:
         with self.new_scope():
             return self.close(self._unfold(body, keep_blocks=True))

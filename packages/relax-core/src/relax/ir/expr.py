@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from relax import dtypes, plugins, sym
-from relax.errors import DTypeError, IRError, ShapeError
+from relax import dtypes, plugins, sym, tir
+from relax.errors import IRError
 from relax.ir.attrs import Attrs, as_attrs
 from relax.ir.types import (
     FuncType,
@@ -20,106 +20,12 @@ from relax.ir.types import (
     PrimType,
     ShapeType,
     TensorType,
-    TupleType,
     Type,
     as_type,
     to_dims,
 )
-from relax.printable import Printable
+from relax.ir.value import Expr as Expr
 from relax.sym import Dim
-
-
-def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Call]:
-    def method(self: Expr, other: Any) -> Call:
-        return Op.get(name)(*((other, self) if reflected else (self, other)))  # type: ignore[no-any-return]
-
-    return method
-
-
-class Expr(Printable):
-    """A value in a program."""
-
-    __array_ufunc__ = None
-    _ty: Type | None = None
-
-    @property
-    def ty(self) -> Type | None:
-        """The type, inferred on first use. It is None while a variable inside has none."""
-        return self._ty if self._ty is not None else _infer.type_of(self)
-
-    @property
-    def struct_info(self) -> Type | None:
-        return self.ty
-
-    @property
-    def shape(self) -> tuple[Dim, ...]:
-        """The dimensions of a tensor, all of which must be known."""
-        ty = self.ty
-        if not isinstance(ty, TensorType) or ty.known is None:
-            raise ShapeError(f"a tensor of known shape is needed, not {ty}; match_cast names unknown sizes")
-        return ty.known
-
-    @property
-    def dtype(self) -> str:
-        """The element type, which must be known."""
-        dtype: str | None = getattr(self.ty, "dtype", None)
-        if dtype is None:
-            raise DTypeError(f"a tensor of known element type is needed, not {self.ty}")
-        return dtype
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        """The subexpressions that are always evaluated with this one, and in its scope."""
-        return ()
-
-    def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        """This expression on other operands."""
-        return self
-
-    def same_as(self, other: object) -> bool:
-        return self is other
-
-    def astype(self, dtype: str) -> Expr:
-        return Op.get("astype")(self, dtype)  # type: ignore[no-any-return]
-
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
-    __mod__, __rmod__ = _operator("floor_mod"), _operator("floor_mod", True)
-    __pow__, __rpow__ = _operator("power"), _operator("power", True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-
-    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
-    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
-    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
-
-    def __invert__(self) -> Expr:
-        return Call(Op.get("bitwise_not"), [self])
-
-    def __abs__(self) -> Expr:
-        return Call(Op.get("abs"), [self])
-
-    def __neg__(self) -> Expr:
-        return Op.get("negative")(self)  # type: ignore[no-any-return]
-
-    def __getitem__(self, index: int) -> Expr:
-        return TupleGetItem(self, index)
-
-    def __iter__(self) -> Iterator[Any]:
-        ty = self.ty
-        if not isinstance(ty, TupleType):
-            raise TypeError(f"only a tuple can be unpacked, not {ty}")
-        return (self[index] for index in range(len(ty.fields)))
-
-    def __call__(self, *args: Any) -> Any:
-        return Call(self, args)
-
-    def __repr__(self) -> str:
-        return _text.brief(self)
 
 
 class Var(Expr):
@@ -132,11 +38,18 @@ class Var(Expr):
         origin: tuple[str, ...] = (),
         *,
         struct_info: Type | None = None,
+        type_annotation: Type | None = None,
     ) -> None:
-        ty = struct_info if ty is None else ty
+        if not isinstance(name_hint, str) or not isinstance(origin, tuple):
+            raise IRError('a variable takes a name and a type, as in Var("x", TensorType(shape, dtype))')
+        ty = (struct_info or type_annotation) if ty is None else ty
         if ty is not None and not isinstance(ty, Type):
             ty = as_type(ty)
         self.name_hint, self._ty, self.origin = name_hint, ty, origin
+
+    @property
+    def type_annotation(self) -> Type | None:
+        return self._ty
 
 
 class DataflowVar(Var):
@@ -187,11 +100,16 @@ class ShapeExpr(Expr):
     def __len__(self) -> int:
         return len(self.values)
 
+    def __bool__(self) -> bool:
+        return bool(self.values)
+
 
 class PrimValue(Expr):
     """A scalar: a number, or a symbolic integer."""
 
     def __init__(self, value: Any, dtype: str | None = None) -> None:
+        if isinstance(value, tir.Const):
+            value, dtype = value.value, dtype or value.dtype
         self.value: Any = value.item() if isinstance(value, np.generic) else value
         if not isinstance(self.value, int | float | sym.SymInt):
             raise IRError(f"a PrimValue is a number or a symbolic integer, not {value!r}")
@@ -231,11 +149,16 @@ class Tuple(Expr):
     def __len__(self) -> int:
         return len(self.fields)
 
+    def __bool__(self) -> bool:
+        return bool(self.fields)
+
 
 class TupleGetItem(Expr):
     """A field of a tuple, or an entry of a shape."""
 
     def __init__(self, tuple_value: Expr, index: int) -> None:
+        if isinstance(index, slice | tuple | list | Expr):
+            raise IRError("indexing picks a field of a tuple; strided_slice and take give parts of a tensor")
         self.tuple_value, self.index = as_expr(tuple_value), int(index)
 
     @property
@@ -359,6 +282,8 @@ class Let(Expr):
     """`body`, with `var` standing for `value`. Normalising turns it into a binding."""
 
     def __init__(self, var: Var, value: Any, body: Any) -> None:
+        if not isinstance(var, Var):
+            raise IRError(f"a Let binds a variable, not {var!r}")
         self.var, self.value, self.body = var, as_expr(value), as_expr(body)
 
 
@@ -398,6 +323,8 @@ class SeqExpr(Expr):
 
     def __init__(self, blocks: Sequence[BindingBlock], body: Any) -> None:
         self.blocks, self.body = tuple(blocks), as_expr(body)
+        if not all(isinstance(block, BindingBlock) for block in self.blocks):
+            raise IRError("a SeqExpr takes blocks; put its bindings in a BindingBlock or a DataflowBlock")
 
     @property
     def bindings(self) -> list[Binding]:
@@ -418,8 +345,9 @@ class Function(Expr):
         attrs: Mapping[str, Any] | None = None,
         *,
         ret_struct_info: Type | None = None,
+        ret_type: Type | None = None,
     ) -> None:
-        ret_ty = ret_ty or ret_struct_info
+        ret_ty = ret_ty or ret_struct_info or ret_type
         self.params = tuple(params)
         if not all(isinstance(param, Var) for param in self.params):
             raise IRError(f"the parameters of a function must be variables, not {list(self.params)}")
@@ -429,6 +357,8 @@ class Function(Expr):
     @property
     def ret_struct_info(self) -> Type | None:
         return self.ret_ty
+
+    ret_type = ret_struct_info
 
     @property
     def seq(self) -> SeqExpr:
@@ -461,29 +391,17 @@ def as_seq(expr: Expr) -> SeqExpr:
 
 def const(value: Any, dtype: Any = None) -> Constant:
     """A constant with a copy of `value`. Python's numbers default to float32 and int32."""
-    if dtype is not None:
-        return Constant(np.array(value, dtypes.to_numpy(dtypes.canonical(dtype))))
-    array = np.array(value)
-    if isinstance(value, int | float | list | tuple):
+    wanted = None if dtype is None else dtypes.to_numpy(dtypes.canonical(dtype))
+    try:
+        array = np.array(value, wanted)
+    except (ValueError, OverflowError) as error:
+        raise IRError(f"cannot make a constant: {error}") from error
+    if wanted is None and isinstance(value, int | float | list | tuple):
         if array.dtype == np.float64:
             array = array.astype(np.float32)
         elif array.dtype == np.int64 and (array == array.astype(np.int32)).all():
             array = array.astype(np.int32)
     return Constant(array)
-
-
-def var(name: str, shape: Any = None, dtype: Any = None, *, ty: Type | None = None) -> Var:
-    """A tensor variable, float32 unless told otherwise. With neither shape nor dtype it has no type yet."""
-    if isinstance(shape, Type):
-        return Var(name, shape)
-    if isinstance(shape, str) and shape in dtypes.ALL and dtype is None:
-        shape, dtype = (), shape
-    return Var(name, ty if shape is None and dtype is None else TensorType(shape, dtype or "float32"))
-
-
-def if_then_else(cond: Any, true_branch: Any, false_branch: Any) -> If:
-    """One of two values. Only the chosen branch runs."""
-    return If(cond, true_branch, false_branch)
 
 
 _CONDITIONS = {"<": "less", "<=": "less_equal", "==": "equal", "!=": "not_equal"}
@@ -503,7 +421,3 @@ def as_expr(value: Any) -> Expr:
     if isinstance(value, sym.Cond):
         return Call(Op.get(_CONDITIONS.get(value.op, f"logical_{value.op}")), [value.a, value.b])
     raise IRError(f"{value!r} is not a Relax expression")
-
-
-from relax.ir import infer as _infer  # noqa: E402  (these two build on the classes above)
-from relax.ir import text as _text  # noqa: E402

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from relax import sym, te
-from relax.errors import IRError, RelaxError
+from relax.errors import IRError, RelaxError, limited_nesting
 from relax.ir.emitter import Emitter
 from relax.ir.expr import Expr, PrimValue, ShapeExpr, StringImm, Tuple
 from relax.ir.types import PrimType, ShapeType, TensorType, TupleType, Type
@@ -63,6 +63,7 @@ class _Arguments:
         )
 
 
+@limited_nesting()
 def trace_kernel(
     emitter: Emitter,
     name: str,

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from relax.errors import IRError
 from relax.ir.attrs import as_attrs
-from relax.ir.expr import Expr, ExternFunc, Function, GlobalVar
+from relax.ir.expr import Expr, ExternFunc, Function, GlobalVar, as_expr
 from relax.ir.saving import load_json, save_json
 from relax.ir.traversal import free_vars
 from relax.ir.types import FuncType, Type
@@ -45,6 +45,8 @@ class IRModule(Printable):
     def __init__(
         self, functions: Mapping[Any, BaseFunc] | None = None, attrs: Mapping[str, Any] | None = None
     ) -> None:
+        if not isinstance(functions, Mapping | None):
+            raise IRError("IRModule takes a dict of functions by name; IRModule.from_expr takes a single one")
         self.functions: Mapping[str, BaseFunc] = MappingProxyType(
             {_name(k): f for k, f in (functions or {}).items()}
         )
@@ -56,7 +58,7 @@ class IRModule(Printable):
     @staticmethod
     def from_expr(expr: Expr | PrimFunc, functions: Mapping[Any, BaseFunc] | None = None) -> IRModule:
         """A module whose `main` is `expr`, or a function of the free variables in it."""
-        func = expr if isinstance(expr, Function | PrimFunc) else Function(free_vars(expr), expr)
+        func = expr if isinstance(expr, Function | PrimFunc) else Function(free_vars(as_expr(expr)), expr)
         return IRModule({**(functions or {}), func.attrs.get("global_symbol", "main"): func})
 
     def __getitem__(self, key: str | GlobalVar) -> Any:
@@ -72,6 +74,8 @@ class IRModule(Printable):
         """Add or replace functions in place. A pass uses `with_functions`, and leaves its input alone."""
         added = other if isinstance(other, IRModule) else IRModule(other)
         self.functions = MappingProxyType({**self.functions, **added.functions})
+
+    update_func = __setitem__
 
     def functions_items(self) -> list[tuple[GlobalVar, BaseFunc]]:
         return [(self.get_global_var(name), func) for name, func in self.functions.items()]
@@ -103,6 +107,8 @@ class IRModule(Printable):
 
     def __copy__(self) -> IRModule:
         return self.with_functions(self.functions)
+
+    clone = __copy__
 
     def __deepcopy__(self, memo: object) -> IRModule:
         return self.__copy__()  # the functions never change

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 
 from relax import sym
+from relax.errors import limited_nesting
 from relax.ir.blocks import merged
 from relax.ir.emitter import Emitter, Visit, normal_function
 from relax.ir.expr import (
@@ -62,6 +63,7 @@ def callees(func: object) -> list[str]:
     return [var.name_hint for var in all_global_vars(func)] if isinstance(func, Function) else []
 
 
+@limited_nesting()
 def normalize_module(mod: IRModule) -> IRModule:
     """The module with all its functions flat and typed, callees first."""
     pending = {name: f for name, f in mod.functions.items() if isinstance(f, Function) and not f.is_normal}

@@ -3,7 +3,10 @@
 import pkgutil
 from typing import Any
 
+from relax.errors import limited_nesting
 
+
+@limited_nesting()
 def save_json(node: Any) -> str:
     """A module, function, kernel, expression or type with its constants, as text that every release opens."""
     return str(pkgutil.resolve_name("relax.script.saving:save")(node))

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from relax import sym
-from relax.errors import MismatchError
+from relax.errors import MismatchError, limited_nesting
 from relax.ir import expr as ir
 from relax.ir.attrs import Attrs
 from relax.ir.module import IRModule
@@ -206,6 +206,7 @@ def _first_difference(lhs: Any, rhs: Any, map_free_vars: bool) -> tuple[_Path, A
     return _Comparison(map_free_vars).difference(_comparable(lhs), _comparable(rhs))
 
 
+@limited_nesting()
 def structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> bool:
     """Whether two modules, functions, expressions or types differ only in the names that they bind.
 
@@ -227,6 +228,7 @@ def _describe(node: Any) -> str:
     return repr(list(node)) if isinstance(node, Mapping) and not isinstance(node, Attrs) else repr(node)
 
 
+@limited_nesting()
 def assert_structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> None:
     """Raise a `MismatchError` that shows the first difference, unless the two are structurally equal."""
     found = _first_difference(lhs, rhs, map_free_vars)
@@ -246,6 +248,7 @@ def assert_structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> 
     raise MismatchError(message)
 
 
+@limited_nesting()
 def structural_hash(node: Any, map_free_vars: bool = False) -> int:
     """A number that is the same for all that is structurally equal, in every process.
 

@@ -1,5 +1,7 @@
 """Expressions in a line, for messages."""
 
+from __future__ import annotations
+
 from relax.ir import expr as ir
 
 

@@ -108,6 +108,14 @@ def all_vars(root: Expr) -> list[Var]:
     return bound_vars(root) + free_vars(root)
 
 
+def get_var2val(root: Expr) -> dict[Var, Expr]:
+    """The value of each variable that a plain binding in `root` defines."""
+    bindings = (
+        binding for expr in post_order(root) if isinstance(expr, SeqExpr) for binding in expr.bindings
+    )
+    return {binding.var: binding.value for binding in bindings if not isinstance(binding, MatchCast)}
+
+
 def all_global_vars(root: Expr) -> list[GlobalVar]:
     """The functions of the module that `root` mentions, each once."""
     return list(dict.fromkeys(expr for expr in post_order(root) if isinstance(expr, GlobalVar)))

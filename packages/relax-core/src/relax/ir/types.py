@@ -31,6 +31,8 @@ class Type:
 
 def to_dims(values: Iterable[Any]) -> Dims:
     """Dimensions from ints, symbols, None, and strings such as "n" or "n + 1"."""
+    if isinstance(values, int | float | sym.SymInt):
+        raise ShapeError(f"a shape is a sequence of sizes, such as ({values},), not {values}")
     return tuple(v if v is None or type(v) is int else _to_dim(v) for v in values)
 
 
@@ -98,6 +100,8 @@ class TensorType(_Shaped):
     dtype: str | None
 
     def __init__(self, shape: Any = None, dtype: Any = "float32", *, ndim: int = -1) -> None:
+        if isinstance(shape, str) and shape in dtypes.ALL:
+            raise ShapeError(f'the first argument of a tensor type is its shape; write dtype="{shape}"')
         dims = _ranked(shape, ndim)
         if any(isinstance(dim, int) and dim < 0 for dim in dims or ()):
             raise ShapeError(
@@ -162,7 +166,10 @@ class TupleType(Type):
     fields: tuple[Type, ...]
 
     def __init__(self, fields: Sequence[Type]) -> None:
-        object.__setattr__(self, "fields", tuple(fields))
+        fields = fields if isinstance(fields, Type) else tuple(fields)
+        if isinstance(fields, Type) or not all(isinstance(field, Type) for field in fields):
+            raise IRError(f"a TupleType takes a list of types, not {fields!r}")
+        object.__setattr__(self, "fields", fields)
 
     def map_dims(self, function: Callable[[Dim], Dim | None]) -> TupleType:
         return TupleType([field.map_dims(function) for field in self.fields])

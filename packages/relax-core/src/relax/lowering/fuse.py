@@ -185,9 +185,14 @@ class _Fuser:
 
 
 @module_pass(opt_level=1, name="FuseOps", required=["ResolveShapes"])
-def fuse_ops(mod: ir.IRModule, ctx: PassContext, *, max_depth: int = MAX_DEPTH) -> ir.IRModule:
-    """Gather operators that can share a kernel into `Primitive` functions of at most `max_depth` of them."""
-    fuser = _Fuser(mod, max(max_depth, 1))
+def fuse_ops(
+    mod: ir.IRModule, ctx: PassContext, *, fuse_opt_level: int = -1, max_depth: int = MAX_DEPTH
+) -> ir.IRModule:
+    """Gather operators that can share a kernel into `Primitive` functions of at most `max_depth` of them.
+
+    A `fuse_opt_level` of 0 leaves each operator in a group of its own.
+    """
+    fuser = _Fuser(mod, max(max_depth, 1) if fuse_opt_level else 1)
     for name, func in mod.functions.items():
         if isinstance(func, ir.Function) and not {"Primitive", "Codegen", "SkipOptimization"} & set(
             func.attrs

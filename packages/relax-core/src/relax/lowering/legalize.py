@@ -35,9 +35,29 @@ def legalized(emitter: ir.Emitter, call: ir.Call) -> ir.Expr:
     return kernel_call(emitter.add_func(func, name), func, args, {}, isinstance(result, tuple))
 
 
+def _customized(mod: ir.IRModule, rules: Mapping[ir.Expr, Any]) -> ir.IRModule:
+    builder = ir.BlockBuilder(mod)
+
+    def visit(_: ir.Emitter, binding: ir.Binding) -> ir.Expr | None:
+        call = binding.value
+        return rules[call.op](builder, call) if isinstance(call, ir.Call) and call.op in rules else None
+
+    for name, func in mod.functions.items():
+        if isinstance(func, ir.Function):
+            builder.functions[name] = ir.rewrite_bindings(func, visit, builder)
+    return builder.get()
+
+
 @module_pass(name="LegalizeOps", required=["ResolveShapes"])
-def legalize_ops(mod: ir.IRModule, ctx: PassContext) -> ir.IRModule:
-    """Replace each call of a tensor operator by a `call_tir` of its kernel."""
+def legalize_ops(
+    mod: ir.IRModule, ctx: PassContext, *, customize_legalize_map: Mapping[str, Any] | None = None
+) -> ir.IRModule:
+    """Replace each call of a tensor operator by a `call_tir` of its kernel.
+
+    `customize_legalize_map` maps operators' names to functions `(bb, call)` that replace their calls.
+    """
+    if customize_legalize_map:
+        mod = _customized(mod, {ir.Op.get(name): rule for name, rule in customize_legalize_map.items()})
 
     def visit(emitter: ir.Emitter, binding: ir.Binding) -> ir.Expr | None:
         value = binding.value

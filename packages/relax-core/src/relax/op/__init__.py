@@ -131,6 +131,9 @@ from relax.op.sets import nonzero, unique
 from relax.op.sorting import argsort, median, sort, topk
 from relax.op.statistics import collapse_sum_like, collapse_sum_to, max, mean, min, prod, std, sum, variance
 
+# Relay's names.
+cast, concatenate, transpose = astype, concat, permute_dims
+
 __all__ = [
     "Axes",
     "Operator",
@@ -162,12 +165,14 @@ __all__ = [
     "call_tir",
     "call_tir_inplace",
     "call_tir_with_grad",
+    "cast",
     "ceil",
     "check_sizes",
     "clip",
     "collapse_sum_like",
     "collapse_sum_to",
     "concat",
+    "concatenate",
     "cos",
     "cosh",
     "cumprod",
@@ -274,6 +279,7 @@ __all__ = [
     "tensor_to_shape",
     "tile",
     "topk",
+    "transpose",
     "tril",
     "triu",
     "trunc",

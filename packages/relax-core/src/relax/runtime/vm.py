@@ -39,6 +39,7 @@ class VirtualMachine:
     """Runs an executable on a device: `vm["main"](*args)`. Many threads may call it at once."""
 
     def __init__(self, exe: Executable, device: Device | None = None) -> None:
+        exe = getattr(exe, "exe", exe)  # a Model, which is what `relax.compile` gives
         if not isinstance(exe, Executable):
             raise InputError(f"a VirtualMachine runs the result of relax.build, not {type(exe).__name__}")
         self._backend = Target(exe.target).backend

@@ -11,6 +11,7 @@ from relax.errors import ShapeError
 from relax.sym import arith
 from relax.sym.expr import Dim, SymInt, as_dim, same
 from relax.sym.prove import nonnegative
+from relax.sym.truth import asked_by_user, in_formula
 
 
 class Cond:
@@ -46,6 +47,14 @@ class Cond:
 
     def __bool__(self) -> bool:
         if self.op in ("==", "!="):
+            if (
+                in_formula.get()
+                and asked_by_user()
+                and any(getattr(v, "extent", 0) is not None for v in self.vars)
+            ):
+                if isinstance(decided := simplify(self), bool):
+                    return decided
+                raise ShapeError(f"whether {self} differs from one element to the next; use if_then_else")
             return same(self.a, self.b) == (self.op == "==")
         answer = simplify(self)
         if isinstance(answer, Cond):

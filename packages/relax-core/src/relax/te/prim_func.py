@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from relax import sym, tir
-from relax.errors import DTypeError, IRError, ShapeError
+from relax.errors import DTypeError, IRError, ShapeError, limited_nesting
 from relax.printable import Printable
 from relax.sym import Dim
 from relax.te.guards import Guard, require
@@ -132,6 +132,7 @@ def rebuild(
     return tuple(images[tensor] for tensor in outputs)
 
 
+@limited_nesting()
 def create_prim_func(tensors: Sequence[Tensor | sym.Var]) -> PrimFunc:
     """A function of the placeholders among `tensors`, that computes the others. Symbols become scalars."""
     from relax.te.bounds import check_bounds

@@ -13,6 +13,7 @@ import numpy as np
 from relax import sym, tir
 from relax.errors import IRError, ShapeError
 from relax.sym import Dim
+from relax.sym.truth import in_formula
 from relax.tir.ops import binary, unary
 
 
@@ -126,10 +127,20 @@ def placeholder(shape: Any, dtype: str = "float32", name: str = "placeholder") -
 
 
 def compute(
-    shape: Any, fcompute: Callable[..., Any], name: str = "compute", *, inline: bool = False
+    shape: Any,
+    fcompute: Callable[..., Any],
+    name: str = "compute",
+    tag: str = "",
+    attrs: Any = None,
+    *,
+    inline: bool = False,
 ) -> Tensor:
-    """The tensor whose element at `indices` is `fcompute(*indices)`, or a list if that gives several."""
+    """The tensor whose element at `indices` is `fcompute(*indices)`, or a list if that gives several.
+
+    `tag` and `attrs` are hints for TVM's schedules. Ours read the formula itself, and ignore them.
+    """
     axes = tir.loop_vars(_shape(shape))
+    token = in_formula.set(True)
     try:
         value = fcompute(*axes)
     except TypeError:
@@ -140,6 +151,8 @@ def compute(
                 f"the function of '{name}' must take {len(axes)} indices, one for each dimension"
             ) from None
         raise
+    finally:
+        in_formula.reset(token)
     if isinstance(value, list | tuple):
         return [  # type: ignore[return-value]
             compute(shape, lambda *indices: fcompute(*indices)[k], f"{name}{k}", inline=inline)

@@ -18,6 +18,7 @@ from relax.tir.expr import (  # isort: skip  (first, because it loads `ops` in a
     extent_of,
 )
 from relax.sym import Var, ceildiv, floordiv, floormod
+from relax.sym import Var as SizeVar
 from relax.tir.builder import Builder
 from relax.tir.math import (
     abs,
@@ -71,7 +72,7 @@ from relax.tir.ops import (
 )
 from relax.tir.ops import select as Select
 from relax.tir.rewrite import Rewriter, children, nodes, substitute
-from relax.tir.spellings import FloatImm, IntImm, all, any
+from relax.tir.spellings import Cast, FloatImm, IntImm, all, any
 from relax.tir.stmt import (
     THREADS,
     Allocate,
@@ -100,6 +101,7 @@ __all__ = [
     "Body",
     "Buffer",
     "Builder",
+    "Cast",
     "Check",
     "Checked",
     "Compare",
@@ -120,6 +122,7 @@ __all__ = [
     "Register",
     "Rewriter",
     "Select",
+    "SizeVar",
     "Stmt",
     "Store",
     "Value",

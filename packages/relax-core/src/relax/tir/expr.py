@@ -13,6 +13,7 @@ from relax.errors import DTypeError, IRError, ShapeError
 from relax.sym import Dim
 from relax.sym.expr import next_serial
 from relax.sym.interning import InternTable
+from relax.sym.truth import asked_by_user, in_formula
 
 _INTERNED = InternTable()
 _NOTHING: frozenset[Any] = frozenset()
@@ -229,7 +230,7 @@ class Prim(Expr):
 
     def __bool__(self) -> bool:
         # Lets expressions sit in lists and tuples that Python compares.
-        if self.op in ("eq", "ne"):
+        if self.op in ("eq", "ne") and not (in_formula.get() and asked_by_user()):
             return (self.args[0] is self.args[1]) == (self.op == "eq")
         return super().__bool__()
 

@@ -17,6 +17,10 @@ def FloatImm(dtype: str, value: float) -> Expr:
     return const(value, dtype)
 
 
+def Cast(dtype: str, value: Operand) -> Expr:
+    return cast(value, dtype)
+
+
 def all(*conditions: Operand) -> Expr:
     """Whether each of `conditions` holds. All of them are computed."""
     return reduce(lambda a, b: binary("and", a, cast(b, "bool")), conditions, const(True))

@@ -1,5 +1,7 @@
 """Passes and pipelines. Every registered pass is an attribute too: `relax.transform.FoldConstant()`."""
 
+import pkgutil as _pkgutil
+
 from relax import plugins as _plugins
 from relax.transform import registry as _registry
 from relax.transform.context import PassContext, PassInstrument
@@ -51,6 +53,8 @@ __all__ = [
 def __getattr__(name: str) -> PassFactory:
     if name.startswith("_"):
         raise AttributeError(f"module 'relax.transform' has no attribute '{name}'")
+    if name in ("FusionPattern", "PatternCheckContext"):  # where TVM has the arguments of FuseOpsByPattern
+        return _pkgutil.resolve_name(f"relax.dpl:{name}")  # type: ignore[no-any-return]
     if _registry.is_known(name):
         return _registry.get_factory(name)
     hint = _plugins.suggestion(name, __dir__())

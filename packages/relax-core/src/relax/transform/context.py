@@ -121,7 +121,7 @@ def _known_passes(names: Iterable[str] | None, what: str) -> tuple[str, ...]:
 
 
 def _split_key(key: object) -> tuple[str, str]:
-    name, _, option = str(key).removeprefix("relax.").rpartition(".")
+    name, _, option = str(key).removeprefix("relax.").removeprefix("relay.").rpartition(".")
     if not registry.is_known(name):
         hint = plugins.suggestion(name or option, registry.list_passes())
         raise PassError(f"unknown config key {key!r}: a key is 'PassName.option' of a known pass{hint}")

@@ -83,7 +83,7 @@ class _PassKind:
 
     def _function_factory(self, function: Callable[..., Any], info: PassInfo) -> PassFactory:
         parameters = inspect.signature(function).parameters.values()
-        # The factory also takes the options by position, as in `FuseOps(3)`.
+        # The factory also takes the options by position, as in `FuseOps(0)`.
         options = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) for p in parameters if p.kind is p.KEYWORD_ONLY]
         for option in options:
             if option.default is option.empty:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from relax import ir
-from relax.errors import PassError, RelaxError
+from relax.errors import PassError, RelaxError, limited_nesting
 from relax.transform.context import PassContext
 from relax.transform.info import PassInfo
 from relax.transform.registry import PassFactory
@@ -55,6 +55,7 @@ def normalized_input(mod: object, receiver: Pass) -> ir.IRModule:
     return ir.normalize_module(mod)
 
 
+@limited_nesting()
 def run_pass(current: Pass, mod: ir.IRModule, ctx: PassContext, *, optional: bool) -> ir.IRModule:
     """Run one pass on a normalised module, under the context's instruments."""
     info = current.info

@@ -57,8 +57,8 @@ def _has_shape(ty: ir.TensorType, shape: tuple[Any, ...]) -> bool:
 
 
 def _attribute(value: ir.Expr, name: str, caller: ir.Call | None) -> Any:
-    if name == "kernel_size" and isinstance(value, ir.Call) and value.attrs.get(name) is None:
-        return _kernel_size(value)
+    if name in ("kernel_size", "channels") and isinstance(value, ir.Call) and value.attrs.get(name) is None:
+        return _from_weight(value, name)
     if isinstance(value, ir.Call | ir.Function) and name in value.attrs:
         return value.attrs[name]
     call = value if isinstance(value, ir.Call) else caller
@@ -77,12 +77,22 @@ def _attribute(value: ir.Expr, name: str, caller: ir.Call | None) -> Any:
     return _MISSING
 
 
-def _kernel_size(call: ir.Call) -> Any:
+def _from_weight(call: ir.Call, name: str) -> Any:
     layout = _attribute(call, "kernel_layout", None)
     weight = call.args[1].ty if isinstance(layout, str) and len(call.args) > 1 else None
     if not isinstance(weight, ir.TensorType) or weight.dims is None:
         return _MISSING
     sizes = dict(zip(filter(str.isalpha, layout), weight.dims))
+    if name == "channels":
+        ty, result_layout = (
+            call.ty,
+            _attribute(call, "out_layout", None) or _attribute(call, "data_layout", None),
+        )
+        if not isinstance(ty, ir.TensorType) or ty.known is None:
+            return _MISSING
+        return sym.product(
+            size for axis, size in zip(filter(str.isalpha, result_layout), ty.known) if axis in "Cc"
+        )
     return tuple(sizes[axis] for axis in "DHW" if axis in sizes)
 
 

@@ -10,6 +10,7 @@ from relax_patterns.dpl import patterns as p
 from relax_patterns.dpl.editing import Editor, Region, edit_program
 
 _LITERALS = (ir.Op, ir.GlobalVar, ir.ExternFunc, ir.ShapeExpr, ir.PrimValue, ir.StringImm)
+_RELAY_NAMES = {"nn.leakyrelu": "nn.leaky_relu"}
 
 
 def partition(
@@ -111,7 +112,7 @@ def _lift(
     # Parameters follow the pattern, so that their order does not depend on which way an `add` was written.
     order = list(dict.fromkeys([*(hit.value for _, hit in hits if hit.value in inputs), *inputs]))
     inner: dict[ir.Expr, ir.Expr] = {}
-    params = [ir.Var(f"arg{index}", inputs[value].ty) for index, value in enumerate(order)]
+    params = [ir.Var(f"arg{index}", match.root.ty and inputs[value].ty) for index, value in enumerate(order)]
     inner.update(zip(order, params))
 
     def inside(expr: ir.Expr) -> ir.Expr:
@@ -148,5 +149,5 @@ def signature(region: Region) -> str:
 
 def _label(expr: ir.Expr) -> str:
     if isinstance(expr, ir.Call):
-        return expr.op_name or "Call"
+        return _RELAY_NAMES.get(expr.op_name or "", expr.op_name or "Call")
     return f"TupleGetItem{expr.index}" if isinstance(expr, ir.TupleGetItem) else type(expr).__name__

@@ -42,6 +42,10 @@ class DFPattern:
 
     def optional(self, option_constructor: Callable[[DFPattern], DFPattern]) -> AltPattern:
         """This pattern, or what `option_constructor` builds around it. The longer one is tried first."""
+        if not callable(option_constructor):
+            raise IRError(
+                f"optional takes a function from a pattern to a longer one, not {option_constructor!r}"
+            )
         return AltPattern(option_constructor(self), self)
 
     def has_attr(self, attrs: Mapping[str, Any]) -> AttrPattern:
@@ -132,6 +136,8 @@ def as_pattern(value: object) -> DFPattern:
 
 
 def _patterns(values: Iterable[object] | None) -> tuple[DFPattern, ...] | None:
+    if isinstance(values, DFPattern):
+        raise IRError(f"a list of patterns is needed, not the single pattern {values}")
     return None if values is None else tuple(map(as_pattern, values))
 
 
@@ -359,7 +365,7 @@ class ShapePattern(ConstraintPattern):
     """A tensor of this shape. A dimension is an int, a symbolic integer, its text, or None for any."""
 
     def __init__(self, pattern: PatternLike, shape: Iterable[Any]) -> None:
-        self.shape = tuple(shape)
+        self.shape = tuple(shape) if isinstance(shape, Iterable) else (shape,)
         super().__init__(pattern, f"has_shape({ir.ShapeType(self.shape).dims})")
 
 

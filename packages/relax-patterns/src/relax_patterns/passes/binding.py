@@ -77,6 +77,8 @@ class BindParams:
     """
 
     def __init__(self, func_name: str, params: Mapping[str | ir.Var, Any]) -> None:
+        if not isinstance(params, Mapping):
+            raise PassError(f"BindParams takes a dict from names to values, not a {type(params).__name__}")
         self._name, self._params = func_name, dict(params)
 
     def transform_module(self, mod: ir.IRModule, ctx: PassContext) -> ir.IRModule:

@@ -87,6 +87,10 @@ COMPOSITES = ("nn.batch_norm", "nn.dropout", "linear", "nn.dense", "nn.bias_add"
 
 
 @function_pass(opt_level=1, name="DecomposeOpsForInference")
-def decompose_ops_for_inference(func: ir.Function, mod: ir.IRModule, ctx: PassContext) -> ir.Function:
+def decompose_ops_for_inference(
+    func: ir.Function, mod: ir.IRModule, ctx: PassContext, *, func_name: str | None = None
+) -> ir.Function:
     """Spell batch norm as a scale and a shift, a linear layer as a matmul and a sum, and drop dropout."""
+    if func_name is not None and func is not mod[func_name]:
+        return func
     return apply_rules(func, RULES) if calls_any(func, *COMPOSITES) else func
