@@ -70,10 +70,9 @@ def lower(
     specialize: Specializations,
 ) -> ir.IRModule:
     """The module after all passes."""
-    mod, passes = (
-        note_writes_to_caller(_with_plain_entries(mod)),
-        pipeline or transform.default_pipeline(target),
-    )
+    ir.check_well_formed(mod)  # first, since normalising hides some faults
+    mod = note_writes_to_caller(_with_plain_entries(mod))
+    passes = pipeline or transform.default_pipeline(target)
     return ir.normalize_module((specializing(passes, mod, specialize) if specialize else passes)(mod))
 
 
