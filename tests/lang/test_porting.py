@@ -1,10 +1,12 @@
 """Programs as users of TVM write them, with the mistakes that they make."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import relax
-from relax import dpl, ir, nn, te, tir, transform
+from relax import dpl, ir, nn, sym, te, tir, transform
 from relax.errors import IRError, NestingError, RelaxError, ShapeError
 
 X = relax.var("x", (4,))
@@ -140,3 +142,14 @@ def test_an_untyped_match_is_lifted_as_relay_does():
     ir.assert_structural_equal(found, lifted(UNTYPED, weight))
     typed = nn.conv2d(relax.var("image", (1, 3, 2, 2)), weight)
     assert [conv.has_attr({"channels": count}).match(typed) for count in (3, 4)] == [False, True]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["n", "start", "room"])))
+def test_a_safe_read_needs_no_check_whichever_symbol_came_first(order):
+    symbols = {name: tir.Var(name) for name in order}
+    n, start, room = symbols["n"], symbols["start"], symbols["room"]
+    size = sym.minimum(room, n + start) - sym.minimum(room, start)
+    a = te.placeholder((n,))
+    stretched = te.compute((size,), lambda i: a[i * sym.minimum(sym.maximum(n - 1, 0), 1)])
+    text = te.create_prim_func([a, stretched]).script()
+    assert "check" not in text

@@ -13,9 +13,9 @@ def nonnegative(dim: Dim) -> bool:
     return _prove(dim, [_EFFORT])
 
 
-def within(index: Dim, extent: Dim) -> bool:
+def within(index: Dim, extent: Dim, effort: int = _EFFORT) -> bool:
     """Whether `0 <= index < extent` always holds."""
-    return nonnegative(index) and nonnegative(extent - index - 1)
+    return _prove(index, [effort]) and _prove(extent - index - 1, [effort])
 
 
 def _prove(dim: Dim, effort: list[int]) -> bool:

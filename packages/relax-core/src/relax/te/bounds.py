@@ -16,6 +16,8 @@ from relax.te.guards import Guard
 from relax.te.prim_func import PrimFunc
 from relax.te.tensor import Computed, Loops, Written, stages
 
+_PATIENT = 500
+"""The effort of a last try at a proof, whose cost varies with the order in which its symbols were made."""
 _MOST_CORNER_INDICES = 6
 
 
@@ -201,6 +203,8 @@ class _Place(tir.Rewriter):
         for axis, (index, size) in enumerate(zip(load.dims, buffer.shape)):
             number = self.found.number(index)
             if _follows(number, facts) and _follows(size - number - 1, facts):
+                continue
+            if sym.within(number, size, _PATIENT):
                 continue
             if (wrong := self.witness(number, size)) is not None:
                 raise BoundsError(
