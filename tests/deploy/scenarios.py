@@ -178,10 +178,15 @@ def empty_bounded_caches():
 
 
 def compile_and_drop(count):
-    """Each model has other sizes, and so code of its own, and a megabyte of weights."""
+    """Each model has other sizes, and so code of its own, and a megabyte of weights.
+
+    The first 20 are not counted. They meet every shape of tile, whose routine is made once for the process.
+    """
     rng, sizes = np.random.default_rng(0), []
     for number in range(-20, count):
-        table, dense = (rng.normal(size=shape).astype("f") for shape in [(10_000, 25), (25, 40 + number)])
+        table, dense = (
+            rng.normal(size=shape).astype("f") for shape in [(10_000 + number, 25), (25, 40 + number % 20)]
+        )
         model = relax.compile(encoder(table, dense), "llvm")
         assert_close(model(tokens(2, 9)), encoded(tokens(2, 9), table, dense))
         del model
@@ -193,7 +198,7 @@ def compile_and_drop(count):
     memory, mappings, started = sizes[1] - sizes[0]
     print(f"{count} cycles: {memory / count:,.0f} bytes each, {mappings} mappings, {started} threads")
     # llvmlite keeps a few kilobytes for each object file that it has made.
-    assert memory / count < 40_000 and mappings < 20 and started == 0
+    assert memory / count < 20_000 and mappings < 20 and started == 0
 
 
 if __name__ == "__main__":
