@@ -83,6 +83,17 @@ def test_a_turn_follows_the_last_and_keeps_its_tensors_until_it_is_done(cuda):
 
 
 @pytest.mark.parametrize(
+    ("contiguous", "address", "copied"), [(True, 4096, False), (True, 4100, True), (False, 4096, True)]
+)
+def test_only_a_tensor_that_kernels_cannot_read_is_copied(cuda, monkeypatch, contiguous, address, copied):
+    array = mock.Mock(cupy.ndarray)
+    array.flags.c_contiguous, array.data.ptr = contiguous, address
+    monkeypatch.setattr(cupy, "from_dlpack", lambda value: array)
+    memory, _, _ = cupy_driver.connect(0).borrow(object())
+    assert memory is (array.copy() if copied else array).data
+
+
+@pytest.mark.parametrize(
     ("status", "message"), [(35, "no NVIDIA driver.*install"), (100, "finds no GPU"), (999, "nvidia-smi")]
 )
 def test_without_a_gpu_only_running_fails(cuda, status, message):

@@ -1,6 +1,6 @@
 // What NVRTC and the hardware give a kernel, for g++. It includes nothing, which keeps builds quick.
 
-#define KERNEL(threads) static void
+#define KERNEL(...) static void
 #define DEVICE static inline __attribute__((always_inline))
 #define memcpy __builtin_memcpy
 

@@ -20,7 +20,7 @@ typedef int32 index_t;
 
 // The instructions that have no spelling in C. Any other compiler must be given its own.
 #ifdef __CUDACC_RTC__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define DEVICE __device__ __forceinline__
 
 extern __shared__ __align__(16) uint8 shared_memory[];

@@ -134,6 +134,8 @@ class Phase:
     thread: sym.Var
     shared_bytes: int
     body: tir.Body
+    resident: int | None = None
+    """How many blocks should fit on a multiprocessor, which sets their registers. Otherwise ptxas guesses."""
 
     @cached_property
     def vars(self) -> set[sym.Var]:

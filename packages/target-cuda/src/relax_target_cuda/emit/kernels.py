@@ -39,7 +39,8 @@ class _Writer(ExpressionWriter):
         self.reach.limit(phase.thread, phase.threads)
         given = {size: f"{self.name(size)}_given" for size in kernel.passed}
         given |= {phase.block: "first_block + blockIdx.x", phase.thread: "threadIdx.x"}
-        self.lines.append(f"KERNEL({phase.threads}) {name}(\n    " + ",\n    ".join(params) + ") {")
+        bounds = f"{phase.threads}, {phase.resident}" if phase.resident else phase.threads
+        self.lines.append(f"KERNEL({bounds}) {name}(\n    " + ",\n    ".join(params) + ") {")
         self.lines += [
             f"  const index_t {self.index(var)} = {given[var]};" for var in given if var in phase.vars
         ]

@@ -22,6 +22,8 @@ _THREADS, _QUERIES = 128, 32
 _MEMBERS = _THREADS // _QUERIES
 """The threads that share the softmax of one query."""
 _UNKNOWN_WIDTH = 64
+_RESIDENT = 2
+"""Left to itself, ptxas spills registers to make room for more blocks than shared memory could hold."""
 
 
 class _Schedule:
@@ -65,7 +67,7 @@ class _Schedule:
         plan, heads = self.plan, tir.extent_of(self.head)
         strips = plan.size(sym.ceildiv(tir.extent_of(self.query), _QUERIES), "strips")
         panels = plan.size(sym.ceildiv(tir.extent_of(self.feature), self.tile_features), "panels")
-        with plan.phase("attention", heads * strips * panels, _THREADS) as block:
+        with plan.phase("attention", heads * strips * panels, _THREADS, _RESIDENT) as block:
             head, strip, panel = block.coordinates(head=heads, strip=strips, panel=panels)
             self._write_block(block, (head, strip * _QUERIES, panel * self.tile_features))
 
@@ -182,7 +184,8 @@ class _Schedule:
         block.assign(peak, highest)
         block.assign(total, total * factor)
         with block.unrolled(int(logits.size)) as number:
-            weight = block.let(tir.exp(logits[number] - base), "weight")
+            # The total is of the weights as they are stored, so that they still add up to 1.
+            weight = block.let(tir.exp(logits[number] - base).astype(self.stored), "weight")
             block.assign(total, total + weight)
             block.store(weights.buffer, (0, row, number * _MEMBERS + block.thread % _MEMBERS), weight)
         return factor

@@ -68,13 +68,13 @@ class Plan:
         return sym.substitute(dim, self._sizes)
 
     @contextmanager
-    def phase(self, name: str, blocks: Dim, threads: int) -> Iterator[Block]:
+    def phase(self, name: str, blocks: Dim, threads: int, resident: int | None = None) -> Iterator[Block]:
         block = Block(threads)
         yield block
         if not sym.same(blocks, 0):
             count, body = self.size(blocks, "blocks"), block.finish()
             self._phases.append(
-                Phase(name, count, threads, block.number, block.thread, block.shared_bytes, body)
+                Phase(name, count, threads, block.number, block.thread, block.shared_bytes, body, resident)
             )
 
     def scratch(self, size: Dim, dtype: str, name: str) -> tir.Buffer:
