@@ -12,6 +12,9 @@ from relax.te import Tensor
 _ENDLESS = 2**31 - 1
 """Exporters spell "to the end" as the largest int32 or int64."""
 
+_BEYOND_MEMORY = 2**48
+"""A step this long is never taken. A longer one could overflow in a size or an index."""
+
 
 def _position(position: Dim | None, size: Dim, low: Dim, high: Dim, default: Dim) -> Dim:
     """A Python-style slice bound, counted from the front and clamped to `[low, high]`."""
@@ -59,6 +62,7 @@ def strided_slice(
         raise IRError("axes, begin, end and strides must have one length")
     shape, firsts, factors = list(x.shape), list[Dim]([0] * x.ndim), [1] * x.ndim
     for axis, start, stop, step in zip(along, begin, end, steps):
+        step = max(-_BEYOND_MEMORY, min(step, _BEYOND_MEMORY)) if isinstance(step, int) else step
         if assume_inbound and start is not None and stop is not None and step > 0:
             inside = sym.all_of([start >= 0, start <= stop, stop <= x.shape[axis]])
             te.require(inside, f"the slice {start}:{stop} does not lie within the size {x.shape[axis]}")
