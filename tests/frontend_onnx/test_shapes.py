@@ -148,3 +148,38 @@ def test_sizes_stay_simple_once_they_are_known_not_to_be_zero():
 def test_equal_searches_share_their_size():
     proto = model("float[n] x", "y", "a = NonZero(x) b = NonZero(x) y = Add(a, b)")
     assert operators(proto) == ["nonzero", "add"]
+
+
+@pytest.mark.parametrize(("to", "factor"), [(6, np.int32([1103515245])), (7, ints(6364136223846793005))])
+def test_arithmetic_on_sizes_wraps_like_that_on_data(to, factor):
+    proto = model(
+        "float[n] x",
+        "bucket, negative, narrowed",
+        f"""wide = Shape(x) size = Cast<to={to}>(wide) hash = Mul(size, factor) bucket = Mod(hash, seven)
+            beyond = Add(size, largest) negative = Less(beyond, seven)
+            both = Concat<axis=0>(wide, end) short = Cast<to=6>(both) narrowed = Cast<to=7>(short)""",
+        factor=factor, seven=np.full_like(factor, 7), end=ints(INT64_MAX),
+        largest=np.full_like(factor, np.iinfo(factor.dtype).max),
+    )  # fmt: skip
+    agree(proto, floats(0), floats(2), floats(5))
+
+
+@pytest.mark.parametrize("step", [-INT64_MAX - 1, 2**47, INT64_MAX])
+def test_a_step_beyond_any_size_takes_one_element(step):
+    proto = model(
+        "float[n, m] x", "y", "y = Slice(x, starts, ends, axes, steps)",
+        starts=ints(1, -1), ends=ints(step, step), axes=ints(0, 1), steps=ints(step, step),
+    )  # fmt: skip
+    x = floats(3, 20)
+    assert relax.compile(proto)(x).tolist() == [[x[1, -1]]]
+
+
+def test_diagonals_beyond_any_size():
+    body = "upper = Trilu(x, k) lower = Trilu<upper=0>(x, k) fixed = Trilu<upper=0>(x, far)"
+    proto = model("float[n, m] x, int64 k", "upper, lower, fixed", body, far=np.int64(INT64_MAX))
+    agree(proto, *((floats(3, 4), np.int64(k)) for k in (INT64_MAX, -INT64_MAX - 1, 2**31 - 1, -1)))
+
+
+def test_only_minus_one_is_an_open_size_of_a_constant():
+    with pytest.raises(ShapeError, match="negative"):
+        operators(model("", "y", "y = Reshape(w, target)", w=floats(2, 3), target=ints(-2, 2)))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from relax import ir, sym, te
+from relax import dtypes, ir, sym, te
 from relax.errors import RelaxError
 from relax.op.definition import Operator, stand_in
 from relax_frontend_onnx.flags import choose, flag, truncated_quotient
@@ -17,6 +17,9 @@ from relax_frontend_onnx.values import Symbolic, contents_of, integers, objects
 
 _FOLLOWED = ("int64", "int32", "bool")
 """The types that sizes fit in. Symbolic integers do not wrap."""
+
+_GROWING = ("astype", "add", "subtract", "multiply", "negative", "abs", "sum", "prod")
+"""The operators whose result may not fit its type."""
 
 
 def _slice(x: Any, axes: Any, begin: Any, end: Any, strides: Any, assume_inbound: bool) -> Any:
@@ -117,11 +120,24 @@ def _moved(call: ir.Call, name: str, tensors: list[ir.Expr]) -> ir.Expr | None:
     return integers(result, dtype) if objects(result).size <= MAX_SYMBOLIC else None
 
 
+def _may_wrap(dim: sym.Dim, dtype: str) -> bool:
+    """Whether ordinary sizes take `dim` out of the range of `dtype`, as they do in a hash."""
+    bits = 8 * dtypes.itemsize(dtype)
+    if isinstance(dim, int):
+        return not -(2 ** (bits - 1)) <= dim < 2 ** (bits - 1)
+    return any(
+        abs(factor) > 2 ** (bits // 2 - 1 if monomial else bits - 2)
+        for monomial, factor in sym.terms_of(dim).items()
+    )
+
+
 def _calculated(call: ir.Call, name: str, tensors: list[ir.Expr]) -> ir.Expr | None:
     ty = call.ty
     if not isinstance(ty, ir.TensorType) or not {ty.dtype, *(t.dtype for t in tensors)} <= set(_FOLLOWED):
         return None
     result = _ARITHMETIC[name](*(_operand(arg, True) for arg in call.args), **call.attrs)
+    if name in _GROWING and ty.dtype != "bool" and any(_may_wrap(dim, str(ty.dtype)) for dim in result.flat):
+        return None
     return integers(result, str(ty.dtype))
 
 

@@ -10,7 +10,7 @@ from relax.ir import Expr
 from relax.op.definition import normalize_axis
 from relax_frontend_onnx.element_types import dtype_of
 from relax_frontend_onnx.flags import choose, flag, from_data
-from relax_frontend_onnx.limits import MAX_SYMBOLIC
+from relax_frontend_onnx.limits import MAX_ELEMENTS, MAX_SYMBOLIC
 from relax_frontend_onnx.node import Node, one_of
 from relax_frontend_onnx.registry import Floats, Ints, converter
 from relax_frontend_onnx.values import Tensor, Value, as_type, integers, stored
@@ -88,7 +88,10 @@ def eye_like(node: Node, x: Expr, *, dtype: int | None = None, k: int = 0) -> An
 
 @converter("Trilu")
 def trilu(node: Node, x: Expr, k: Expr | None, *, upper: int = 1) -> Any:
-    return (op.triu if upper else op.tril)(x, 0 if k is None else node.integer(k))
+    diagonal = 0 if k is None else node.integer(k)
+    if isinstance(diagonal, int) or from_data(diagonal):  # a larger one could overflow beside an index
+        diagonal = sym.minimum(sym.maximum(diagonal, -MAX_ELEMENTS), MAX_ELEMENTS)
+    return (op.triu if upper else op.tril)(x, diagonal)
 
 
 @converter("OneHot")

@@ -41,7 +41,7 @@ def reshape(node: Node, data: Expr, shape: Expr, *, allowzero: int = 0) -> Any:
     target = node.ints(shape)
     if not allowzero:
         target = _copy_zeros(node, target, data.shape)
-    if all(isinstance(size, int) or node.builder.proves(size >= 0) for size in target):
+    if all(sym.same(size, -1) or node.builder.proves(size >= 0) for size in target):
         return op.reshape(data, target)
     is_open = [node.builder.abbreviated(flag(sym.equal(size, -1))) for size in target]
     node.require(sym.total(is_open) <= 1, "more than one size is -1")
