@@ -7,7 +7,7 @@ import pytest
 
 import relax
 from relax import ir, plugins
-from relax.errors import DTypeError
+from relax.errors import DTypeError, ShapeError
 from relax_frontend_onnx.element_types import NARROW_BITS
 from tests.frontend_onnx.harness import agree, f32, floats, ints, model, operators
 
@@ -186,3 +186,21 @@ def test_the_plugin_declares_all_its_operators():
     operators(model("", "y", "y = Identity(w)", w=ints(1)))
     defined = {name for name in ir.Op.list_op_names() if name.startswith("onnx.")}
     assert {plugins.operators()[name].name for name in defined} == defined
+
+
+def test_the_first_resize_rounds_by_scales_from_data():
+    proto = model("float[1, 1, h, w] x, float[4] scales", "y", "y = Resize(x, scales)", opset=10)
+    agree(proto, *((floats(1, 1, 5, 7), f32([1, 1, *s])) for s in ((0.6, 1.5), (2, 0.3), (1, 1.3))))
+
+
+@pytest.mark.parametrize(("opset", "call"), [(9, "Clip<min=0.0>(x)"), (13, "Clip(x, , top)")])
+def test_a_missing_bound_of_clip_is_finite(opset, call):
+    agree(model("float[n] x", "y", f"y = {call}", opset, top=f32(2)), f32([np.inf, -np.inf, np.nan, 1]))
+
+
+def test_sequence_lengths_must_fit_the_input():
+    body = "y = RNN<hidden_size=1>(x, w, w, , lengths)"
+    compiled = relax.compile(model("float[t, n, 1] x, int32[n] lengths", "y", body, w=floats(1, 1, 1)))
+    for lengths in ([4, 1], [1, -1]):
+        with pytest.raises(ShapeError, match="sequence_lens"):
+            compiled(floats(3, 2, 1), np.int32(lengths))

@@ -3,9 +3,11 @@
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from relax import dtypes, op
 from relax.errors import DTypeError, ModelError
-from relax.ir import Expr, Op
+from relax.ir import Expr, Op, const
 from relax_frontend_onnx.node import Node, one_of
 from relax_frontend_onnx.registry import converter
 
@@ -98,6 +100,11 @@ def where(node: Node, condition: Expr, x: Expr, y: Expr) -> Any:
 def clip(node: Node, x: Expr, min: Expr | None, max: Expr | None) -> Any:
     if node.opset >= 11 and any(bound is not None and bound.dtype != x.dtype for bound in (min, max)):
         raise DTypeError(f"the bounds must be {x.dtype}, like the input")
+    if dtypes.is_float(x.dtype):  # a missing bound is the last finite number, which infinity is clipped to
+        dtype = x.dtype if node.opset >= 11 else "float32"
+        largest = float(np.nextafter(*np.array([np.inf, 0], dtypes.to_numpy(dtype))))
+        min = const(-largest, dtype) if min is None else min
+        max = const(largest, dtype) if max is None else max
     if min is None and max is None:
         return x
     return op.clip(

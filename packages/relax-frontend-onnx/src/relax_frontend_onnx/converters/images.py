@@ -3,7 +3,7 @@
 from fractions import Fraction
 from typing import Any
 
-from relax import ir, op
+from relax import ir, op, sym
 from relax.errors import ModelError, ShapeError
 from relax.ir import Expr
 from relax.op.definition import normalize_axes
@@ -101,13 +101,13 @@ def resize(
 def upsample(node: Node, x: Expr, scales: Expr, *, mode: str = "nearest") -> Any:
     method = _METHODS[one_of("mode", "linear" if mode == "bilinear" else mode, "nearest", "linear")]
     along, new, factors = _by_scales(node, x, list(range(len(x.shape))), scales, keep_all=False)
-    known = node.known(scales) or [1]
-    if method != "linear" and min(known) < 1:
-        # Before nearest_mode existed, shrinking rounded up and growing rounded down.
-        for axis, size in zip(along, new):
-            factor, rounding = ir.const([known[axis]], "float32"), "ceil" if known[axis] < 1 else "floor"
-            x = op.image.resize(x, [size], factor, None, [axis], method, "asymmetric", rounding)
-        return x
+    known = node.known(scales)
+    may_shrink = node.op_type == "Resize" if known is None else min(known, default=1) < 1
+    if method != "linear" and may_shrink:
+        # Before nearest_mode existed, growing rounded down and shrinking rounded up.
+        larger = [sym.maximum(size, x.shape[axis]) for axis, size in zip(along, new)]
+        x = op.image.resize(x, larger, op.maximum(factors, 1), None, along, method, "asymmetric", "floor")
+        return op.image.resize(x, new, op.minimum(factors, 1), None, along, method, "asymmetric", "ceil")
     return op.image.resize(x, new, factors, None, along, method, "asymmetric", "floor") if along else x
 
 

@@ -115,7 +115,7 @@ def _run(
         after = step(op.take(x, time, 0), *before)
         output = after[0]
         if lengths is not None:
-            active = op.expand_dims(time < lengths.astype("int64"), 1)
+            active = op.expand_dims(time < lengths, 1)
             output, after = (
                 op.where(active, output, 0),
                 [op.where(active, a, b) for a, b in zip(after, before)],
@@ -171,6 +171,13 @@ def recurrent(
 
     data = time_first(x).astype(wide)
     _, batch, features = data.shape
+    if lengths is not None:
+        lengths = node.emit(op.reshape(lengths, [batch]).astype("int64"))
+        misfits = op.logical_or(lengths < 0, lengths > integers(data.shape[0]))
+        node.require(
+            sym.equal(node.integer(op.sum(misfits.astype("int64"))), 0),
+            f"sequence_lens must lie between 0 and the input's length {data.shape[0]}",
+        )
     results = []
     for way in range(ways):
         shares, last_bias = op.linear(data, of_way(w, way, gates * hidden, features)), None
