@@ -150,3 +150,15 @@ def test_functions_that_expand_without_bound():
     functions = " ".join([*doubling, function("F28", "b = Neg(a)")])
     with pytest.raises(UnsupportedError, match="limit of 1000000 nodes"):
         relax.compile(model("float[1] x", "y", "y = local.F0(x)", functions=functions))
+
+
+def test_a_function_given_too_many_inputs():
+    function = '<domain: "local", opset_import: ["": 18]> f (a) => (b) { b = Neg(a) }'
+    with pytest.raises(ModelError, match="takes 1 inputs, not 2"):
+        operators(model("float[n] x", "y", "y = local.f(x, x)", functions=function))
+
+
+@pytest.mark.parametrize("name", ["x", "w"])
+def test_a_node_cannot_take_the_name_of_an_input_or_a_weight(name):
+    with pytest.raises(ModelError, match=f"defines '{name}'"):
+        operators(model("float[n] x", "y", f"{name} = Neg(v) y = Add(x, w)", v=floats(1), w=floats(1)))

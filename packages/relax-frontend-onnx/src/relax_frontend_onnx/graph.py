@@ -134,7 +134,11 @@ class Frame:
     def outputs(self, graph: onnx.GraphProto, finish: Sequel = list) -> list[Value]:
         """Emit a graph whose inputs and initialisers have their values."""
         names = [info.name for info in graph.output]
-        return self._run(needed_nodes(graph.node, names, self.values), names, finish)
+        nodes = needed_nodes(graph.node, names, self.values)
+        for node in nodes:
+            if taken := [name for name in node.output if name and name in self.values.maps[0]]:
+                raise ModelError(f"a node defines {taken[0]!r}, which is an input or an initialiser")
+        return self._run(nodes, names, finish)
 
     def _run(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], finish: Sequel = list
@@ -235,6 +239,8 @@ class Frame:
         attributes: Mapping[str, AttributeProto],
         node: Node,
     ) -> list[Value | None]:
+        if len(inputs) > len(function.input):
+            raise ModelError(f"the function takes {len(function.input)} inputs, not {len(inputs)}")
         values: dict[str, Value | None] = dict.fromkeys(function.input)
         values.update(zip(function.input, inputs))
         frame = Frame(
