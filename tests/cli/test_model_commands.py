@@ -21,6 +21,10 @@ encoder (int64[batch_size, sequence_length] input_ids, int64[batch_size, sequenc
     weights = Cast<to = 1>(attention_mask)
 }
 """
+PROJECTION = """
+projection (float[batch, seq, 2] x) => (float[batch, seq, 3] y) <float[2, 3] w = {1, 2, 3, 4, 5, 6}>
+{ y = MatMul(x, w) }
+"""
 RATIO = "ratio (float[n] x) => (float[n] y) <float[1] top = {6}> { y = Div(top, x) }"
 TABLE = np.array([[1, -2], [3, -4], [5, -6]], np.float32)
 IDS, MASK = np.array([[2, 0, 1]]), np.array([[1, 1, 0]])
@@ -157,8 +161,11 @@ def test_each_fault_gets_one_message(relax_command, options, named):
 MANUAL = (Path(__file__).parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("line", re.findall(r"^relax (.*)$", MANUAL, re.MULTILINE))
-def test_the_examples_in_the_manual_work(relax_command, line):
-    outcome = relax_command(line)
-    assert (outcome.status, outcome.err) == (0, "")
-    assert outcome.out
+@pytest.mark.parametrize("block", re.findall(r"(?:^relax .*\n)+", MANUAL, re.MULTILINE))
+def test_the_examples_in_the_manual_work(relax_command, block):
+    if "relax tune" in block:  # which needs a kernel that has parameters
+        save_model("model.onnx", PROJECTION)
+    for line in block.splitlines():
+        outcome = relax_command(line.removeprefix("relax ").replace("--budget 60s", "--budget 0.1s"))
+        assert (outcome.status, outcome.err) == (0, ""), line
+        assert outcome.out

@@ -106,3 +106,10 @@ def test_python_cannot_branch_on_an_open_question():
     assert n + 1 > 0
     with pytest.raises(ShapeError, match="n < 5"):
         bool(n < 5)
+
+
+def test_a_window_stays_inside_a_size_that_is_itself_a_formula():
+    n = sym.Var("n")
+    padded = n + sym.maximum((n + 2) // 3 * 3 - n - 1, 0)
+    out, tap = sym.Var("out", extent=(padded + 1) // 3), sym.Var("tap", extent=2)
+    assert sym.within(out * 3 + tap, padded)

@@ -121,6 +121,7 @@ def _triangle(x: Tensor, k: Dim, side: int) -> Tensor:
     if x.ndim < 2:
         raise ShapeError(f"it needs at least 2 dimensions, not {x.ndim}")
     zero = tir.const(0, x.dtype)
+    k = max(min(k, 2**62), -(2**62)) if isinstance(k, int) else k  # so that the comparison cannot overflow
     return te.compute(x.shape, lambda *i: tir.select((i[-1] - i[-2] - k) * side >= 0, x[i], zero), "triangle")
 
 

@@ -20,7 +20,12 @@ _BINARY: dict[type, Callable[[Any, Any], Dim]] = {
 
 def named(name: str) -> Var:
     found: Var | None = INTERNED.get(("named", name))
-    return found if found is not None else INTERNED.add(("named", name), Var(name))
+    if found is not None:
+        return found
+    var = Var(name)
+    # It may outlive any one program, so its place in the order must not depend on when it was made.
+    var.key = (0, -1, name)
+    return INTERNED.add(("named", name), var)
 
 
 def parse_dim(text: str, lookup: Callable[[str], Dim] = named) -> Dim:

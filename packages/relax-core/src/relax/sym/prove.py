@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from relax.sym.expr import Apply, Atom, Dim, Var, atoms_of, bounds, split_linear
 from relax.sym.samples import has_negative_sample
 
@@ -10,20 +13,38 @@ _EFFORT = 48
 
 
 def nonnegative(dim: Dim) -> bool:
-    return _prove(dim, [_EFFORT])
+    return _holds(dim, _EFFORT)
 
 
 def within(index: Dim, extent: Dim, effort: int = _EFFORT) -> bool:
     """Whether `0 <= index < extent` always holds."""
-    return _prove(index, [effort]) and _prove(extent - index - 1, [effort])
+    return _holds(index, effort) and _holds(extent - index - 1, effort)
 
 
-def _prove(dim: Dim, effort: list[int]) -> bool:
+def _holds(dim: Dim, effort: int) -> bool:
+    # No one order of elimination finds every proof: broadcasts need the first, windows the second.
+    return _prove(dim, _compound_first, [effort]) or _prove(dim, _indices_first, [effort])
+
+
+def _compound_first(atom: Atom) -> tuple[Any, ...]:
+    return atom.key
+
+
+def _depth(dim: Dim) -> int:
+    return max(
+        (1 + max(map(_depth, atom.args)) for atom in atoms_of(dim) if isinstance(atom, Apply)), default=0
+    )
+
+
+def _indices_first(atom: Atom) -> tuple[Any, ...]:
+    return any(getattr(var, "extent", None) is not None for var in atom.vars), _depth(atom), atom.key
+
+
+def _prove(dim: Dim, order: Callable[[Atom], tuple[Any, ...]], effort: list[int]) -> bool:
     low, high = bounds(dim)
     if low >= 0 or isinstance(dim, int) or high < 0 or has_negative_sample(dim):
         return low >= 0
-    # Compound atoms and inner loop indices go first, since their bounds mention the others.
-    for atom in sorted(atoms_of(dim), key=lambda atom: atom.key, reverse=True):
+    for atom in sorted(atoms_of(dim), key=order, reverse=True):
         if effort[0] <= 0:
             break
         parts = split_linear(dim, atom)
@@ -35,7 +56,7 @@ def _prove(dim: Dim, effort: list[int]) -> bool:
             continue
         for goals in _eliminations(atom, slope, rest, rising=slope_low >= 0):
             effort[0] -= 1
-            if all(_prove(goal, effort) for goal in goals):
+            if all(_prove(goal, order, effort) for goal in goals):
                 return True
         if isinstance(atom, Var) and atom.extent is not None:
             break  # an index reaches both its ends, so no other order of elimination does better

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
+import zlib
 from collections.abc import Callable
 from functools import reduce
 
@@ -56,7 +57,7 @@ def _of_atom(atom: SymInt) -> list[float]:
     if isinstance(atom, Apply):
         points = zip(*map(_samples, atom.args))
         return [reduce(_FUNCTIONS[atom.op], at) if all(x == x for x in at) else _NOWHERE for at in points]
-    noise = [hash((atom.key[1], point, 1)) >> 8 for point in _POINTS]
+    noise = [hash((zlib.crc32(repr(atom.key).encode()), point, 1)) >> 8 for point in _POINTS]
     if isinstance(atom, Var) and atom.extent is not None:
         ends = zip(_samples(atom.extent), noise)
         return [(extent - 1) * (bits & 1) if extent > 0 else _NOWHERE for extent, bits in ends]
