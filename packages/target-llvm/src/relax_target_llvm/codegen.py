@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 from relax.errors import CompileError
 from relax.runtime.cache import cached
 from relax.runtime.forking import hold_across_forks
-from relax_target_llvm.emit.functions import function_attributes
+from relax_target_llvm.emit.functions import HOT_LOOPS, function_attributes
 from relax_target_llvm.machine import Machine
 
 _SPIN_HINTS = {"x86_64": ("llvm.x86.sse2.pause", "", ""), "aarch64": ("llvm.aarch64.hint", "i32", "i32 1")}
@@ -67,6 +67,11 @@ def _module(texts: Sequence[str], machine: Machine) -> Iterator[llvm.ModuleRef]:
             module.link_in(_parse(text, context, machine))
         options = llvm.create_pipeline_tuning_options(speed_level=1)
         _passes().run(module, llvm.create_pass_builder(_target_machine(machine), options))
+        if not any(HOT_LOOPS in text for text in texts):
+            # Strength reduction takes a third of LLVM's time, and gains nothing outside the register tile.
+            # Its switch belongs to the process, so it is set back before the lock is released.
+            llvm.set_option("relax", "-disable-lsr=true")
+            owned.callback(llvm.set_option, "relax", "-disable-lsr=false")
         yield module
 
 

@@ -212,6 +212,16 @@ class Poly(SymInt):
     __slots__ = ("terms",)
     terms: Terms
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            # Most polynomials are steps on the way to another, and are never asked for these.
+            if name == "key":
+                self.key = (3, tuple((tuple(map(_atom_key, atoms)), c) for atoms, c in self.terms.items()))
+            elif name in ("low", "high"):
+                self.low, self.high = _interval(self.terms.items())
+            return object.__getattribute__(self, name)
+
 
 def sort_key(dim: Dim) -> tuple[Any, ...]:
     return (4, dim) if isinstance(dim, int) else dim.key
@@ -254,12 +264,10 @@ def from_terms(terms: Terms) -> Dim:
     poly = Poly()
     poly.terms = dict(items)
     poly.vars = frozenset().union(*[atom.vars for monomial, _ in items for atom in monomial])
-    poly.key = (3, tuple((tuple(atom.key for atom in monomial), factor) for monomial, factor in items))
-    poly.low, poly.high = _interval(items)
     return INTERNED.add(identity, poly)
 
 
-def _interval(items: list[tuple[Monomial, int]]) -> tuple[float, float]:
+def _interval(items: Iterable[tuple[Monomial, int]]) -> tuple[float, float]:
     total_low: float = 0
     total_high: float = 0
     for monomial, coefficient in items:

@@ -14,6 +14,9 @@ from relax_target_llvm.emit.writer import Value, integer, memory_type, sequence
 from relax_target_llvm.machine import Machine
 from relax_target_llvm.statements import Define, Invoke, Prefetch, Routine, Transpose
 
+HOT_LOOPS = "; loops in which every instruction counts"
+"""The comment that marks a routine's module."""
+
 
 @dataclass
 class Module:
@@ -167,7 +170,7 @@ def emit_kernel(kernel: tir.Kernel, name: str, machine: Machine) -> Module:
 
 
 def emit_routine(routine: Routine, machine: Machine) -> Module:
-    module, kernel = Module(machine), routine.kernel
+    module, kernel = Module(machine, [HOT_LOOPS]), routine.kernel
     writer = _StatementWriter(module, routine.name, kernel)
     params = [Value(f"%buffer{i}", "ptr") for i in range(len(kernel.buffers))]
     params += [Value(f"%size{i}", "i64") for i in range(len(kernel.symbols))]
