@@ -116,7 +116,12 @@ def demo(session: nox.Session) -> None:
 def stress(session: nox.Session) -> None:
     """Many threads, forks, compiles, damaged files and random programs."""
     install(session, "test")
-    tests = ("tests/deploy/test_stress.py", "tests/transform", "tests/frontend_onnx/test_fuzz.py")
+    tests = (
+        "tests/deploy/test_stress.py",
+        "tests/transform",
+        "tests/llvm",
+        "tests/frontend_onnx/test_fuzz.py",
+    )
     session.run("pytest", "-m", "slow", "-rP", *tests, *session.posargs)
 
 
