@@ -115,3 +115,10 @@ def test_sizes_that_are_fixed_at_zero(rows, depth, columns):
     a, b = normal(rows, depth), normal(depth, columns)
     for result in compiled([x, w], [x @ w + 1, x @ b + 1])(a, b):
         np.testing.assert_array_equal(result, a @ b + 1)
+
+
+def test_an_outlier_does_not_swallow_all_the_terms_after_it():
+    x, a = relax.var("x", ("m", 3072)), np.full((1, 3072), 0.25, np.float32)
+    a[0, 0] = 2.0**23  # beside which 0.25 is lost in rounding
+    result = compiled([x], x @ np.ones((3072, 16), np.float32))(a)
+    np.testing.assert_allclose(result, a.sum(dtype=np.float64), rtol=0, atol=50)

@@ -144,9 +144,6 @@ def _body(
         for row in range(rows)
         for column in columns
     }
-    with builder.when(add != 0):
-        for place, total in sums.items():
-            builder.assign(total, c[place])
 
     def prefetch(row: Dim, count: int) -> None:
         # Few rows get through a panel so fast that they alone must fetch the next; many share that out.
@@ -190,5 +187,8 @@ def _body(
                     step(block * unroll + k, read(first + block * unroll + k))
             with builder.loop(depth % unroll) as rest:
                 step(depth // unroll * unroll + rest, read(first + depth // unroll * unroll + rest))
+    with builder.when(add != 0):  # last, so that each chunk is rounded as a short sum of its own
+        for place, total in sums.items():
+            builder.assign(total, total + c[place])
     for place, total in sums.items():
         builder.store(c, place, total)

@@ -18,6 +18,8 @@ from relax_target_llvm.schedule.tasks import share
 from relax_target_llvm.schedule.vectors import Vectors, prefetch_along
 from relax_target_llvm.statements import define
 
+_LONGEST_SUM = 192
+"""Every term after a large one is rounded at that one's size, and language models have such outliers."""
 _TASK_ELEMENTS = 1 << 13
 """A task takes several panels if they are smaller than this."""
 
@@ -50,8 +52,9 @@ class Epilogue:
 
 
 def chunk_depth(plan: Plan, tile: Tile) -> int:
-    """The steps of k that a panel is used for at a time: it and its successor take a quarter of L2."""
-    return max(plan.knobs.chunk_bytes(plan.machine) // tile.row_bytes, 16)
+    """The steps of k that a panel is used for at a time: with its successor, at most a quarter of L2."""
+    depth = max(plan.knobs.chunk_bytes(plan.machine) // tile.row_bytes, 16)
+    return min(depth, _LONGEST_SUM) if tile.dtype == "float32" and not tile.bits else depth
 
 
 @dataclass(frozen=True)
