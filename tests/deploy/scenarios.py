@@ -1,7 +1,6 @@
 """What a server does to a process. Each scenario runs in its own: `python -m tests.deploy.scenarios NAME`."""
 
 import ctypes
-import functools
 import gc
 import multiprocessing
 import os
@@ -170,11 +169,18 @@ def mixed_calls(count):
     assert np.median(sizes[-4:]) - np.median(sizes[1:5]) < 3 * MEGABYTE
 
 
-def empty_bounded_caches():
-    """They take thousands of models to fill up, and would look like a leak until then."""
-    for found in gc.get_objects():
-        if type(found) is type(functools.cache(len)) and found.cache_parameters()["maxsize"] is not None:
-            found.cache_clear()
+def compile_after_the_main_thread():
+    """Python starts no more pools of threads then, so the compiler must do their work itself."""
+
+    def late():
+        threading.main_thread().join()
+        table = np.random.default_rng(0).normal(size=(50_000, 24)).astype("f")
+        model = relax.compile(encoder(table), "llvm")
+        assert_close(model(tokens(2, 9)), encoded(tokens(2, 9), table))
+        print("compiled")
+
+    relax.compile(encoder(), "llvm")
+    threading.Thread(target=late).start()
 
 
 def compile_and_drop(count):
@@ -191,7 +197,6 @@ def compile_and_drop(count):
         assert_close(model(tokens(2, 9)), encoded(tokens(2, 9), table, dense))
         del model
         if number in (-1, count - 1):
-            empty_bounded_caches()
             sizes.append(
                 np.array([resident(), len(Path("/proc/self/maps").read_text().splitlines()), threads()])
             )

@@ -8,6 +8,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import relax
@@ -101,6 +102,22 @@ def test_a_dropped_model_frees_its_code_and_its_file_at_once(exe, tmp_path):
     assert kept.sum() == pytest.approx(6)
 
 
+@pytest.mark.no_round_trip
+def test_a_compile_keeps_nothing_of_its_source():
+    def compiled():
+        weight, x = np.ones((24, 40), "f"), relax.var("x", (size := relax.sym.Var("n"), 24))
+        source = relax.Function([x], relax.nn.softmax(x @ relax.Constant(weight)))
+        return relax.compile(source, "llvm"), weakref.ref(weight), weakref.ref(size)
+
+    interval = sys.getswitchinterval()
+    model, weight, size = compiled()
+    assert weight() is None and sys.getswitchinterval() == interval
+    del model
+    while gc.collect():
+        pass
+    assert size() is None
+
+
 def test_forked_and_spawned_workers():
     scenarios.run("preloading_server")
 
@@ -111,6 +128,10 @@ def test_forks_during_calls():
 
 def test_forks_while_other_threads_compile():
     scenarios.run("forks_during_compiles", 3)
+
+
+def test_a_thread_compiles_after_the_main_thread_has_ended():
+    assert scenarios.run("compile_after_the_main_thread") == "compiled\n"
 
 
 def test_neither_ctrl_c_nor_exit_hangs():

@@ -167,7 +167,7 @@ def test_a_pipeline_restores_the_collector_even_if_it_fails():
     with pytest.raises(KeyError):
         Sequential([Failing])(relus(1))
     assert gc.get_threshold() == before
-    assert inside[0][:2] == before[:2]
+    assert inside[0][::2] == before[::2]
 
 
 def test_fixed_point():

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 
 from relax import dtypes, te, tir
 from relax.runtime import Backend, Code, Device, Executable, Launch, Runner, Target, WeightStore
+from relax.runtime.background import Background
 from relax.runtime.memory import array_identity
 from relax.te.evaluate import Array
 from relax_target_llvm import codegen, native
@@ -32,7 +33,11 @@ class LLVMBackend(Backend):
         self._schedulers: dict[tuple[te.PrimFunc, frozenset[int], Knobs], Scheduler] = {}
         self._numbers: dict[Scheduled, int] = {}
         self._prepared: dict[Hashable, tuple[Array, object]] = {}
-        self._texts = {"runtime": codegen.runtime_text(self.machine)}
+        self._texts: dict[str, str] = {}
+        self._objects: dict[str, Callable[[], bytes]] = {}
+        self._llvm = Background(1)
+        """LLVM compiles each kernel while Python schedules the next. Its lock admits no second thread."""
+        self._compile("runtime", codegen.runtime_text(self.machine))
         self._code = Code(
             {"triple": self.machine.triple, "features": sorted(self.machine.features), "kernels": []}
         )
@@ -83,10 +88,10 @@ class LLVMBackend(Backend):
         # Named by its text, a kernel is the same object file in every model that has it.
         text = module.text()
         symbol = f"relax_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
-        self._texts[symbol] = text = text.replace(f"@{_UNNAMED}", f"@{symbol}")
+        self._compile(symbol, text := text.replace(f"@{_UNNAMED}", f"@{symbol}"))
         for routine in module.routines.values():
             if routine.name not in self._texts:
-                self._texts[routine.name] = emit_routine(routine, self.machine).text()
+                self._compile(routine.name, emit_routine(routine, self.machine).text())
         self._code.meta["kernels"].append(
             {"symbol": symbol, "checks": [list(entry) for entry in module.messages]}
         )
@@ -99,10 +104,16 @@ class LLVMBackend(Backend):
             }
         )
 
+    def _compile(self, name: str, text: str) -> None:
+        if name not in self._texts:
+            self._texts[name] = text
+            self._objects[name] = self._llvm.start(codegen.object_code, text, self.machine)
+
     def finish(self) -> Code:
-        self._code.blobs = {
-            f"{name}.o": codegen.object_code(text, self.machine) for name, text in self._texts.items()
-        }
+        try:
+            self._code.blobs = {f"{name}.o": wait() for name, wait in self._objects.items()}
+        finally:
+            self._llvm.close()
         self._code.sources = self._texts
         self._code.meta["interface"] = native.INTERFACE
         return self._code

@@ -13,17 +13,19 @@ from relax.driver.specializing import Specializations, hide_versions, specializi
 from relax.errors import InputError, ModelError, PluginError, limited_nesting
 from relax.ir.emitter import is_inline
 from relax.lowering.aliasing import note_writes_to_caller
+from relax.memo import forgetting
 from relax.runtime import Executable, Target
 from relax.runtime.assembler import assemble
 from relax.runtime.forking import delaying_forks
 from relax.runtime.saving import is_saved
-from relax.transform.collector import rare_full_collections
+from relax.transform.collector import collecting_once
 
 _EXTRAS = {"onnx": (".onnx", ".ort", "ModelProto"), "torch": (".pt2", ".pt", "ExportedProgram")}
 
 
 @delaying_forks()
-@rare_full_collections()
+@collecting_once()
+@forgetting()
 @limited_nesting()
 def build(
     mod: ir.IRModule | ir.Function,
@@ -77,7 +79,7 @@ def lower(
 
 
 @delaying_forks()
-@rare_full_collections()
+@collecting_once()
 def import_model(source: Any, **options: Any) -> ir.IRModule:
     """A path, a ModelProto or an ExportedProgram as a module, by the frontend that accepts it."""
     if isinstance(source, ir.IRModule | ir.Function):
@@ -102,6 +104,8 @@ def import_model(source: Any, **options: Any) -> ir.IRModule:
 
 
 @delaying_forks()
+@collecting_once()
+@forgetting()
 def compile(
     source: Any,
     target: str | Target | None = None,

@@ -20,6 +20,7 @@ from relax import dtypes, ir, sym, te
 from relax.errors import DTypeError, IRError, RelaxError, ShapeError
 from relax.ir.attrs import Attrs
 from relax.ir.expr import Number
+from relax.memo import memoized
 from relax.sym import Dim
 from relax.te import Tensor
 from relax.te.guards import is_tracing
@@ -247,7 +248,7 @@ def stand_in(ty: ir.Type | None, name: str, unknown: set[sym.Var]) -> Any:
     return ir.ShapeExpr(dims) if isinstance(ty, ir.ShapeType) else te.placeholder(dims, ty.dtype or "", name)
 
 
-@functools.lru_cache(maxsize=2048)
+@memoized
 def _trace(op: Operator[Any], types: tuple[ir.Type | None, ...], attrs: Attrs) -> Trace:
     unknown: set[sym.Var] = set()
     args = [stand_in(ty, name, unknown) for ty, name in zip(types, [*op.operand_kinds, *"_" * len(types)])]

@@ -20,6 +20,7 @@ from relax.op.definition import Operator
 from relax.op.external import INVOKE_CLOSURE, INVOKE_PURE_CLOSURE
 from relax.profiling.work import work_of
 from relax.runtime import program as vm
+from relax.runtime.background import quick_switches
 from relax.runtime.builtins import BUILTINS
 from relax.runtime.executable import Executable
 from relax.runtime.memory import WeightStore, array_identity
@@ -412,8 +413,8 @@ def _with_releases(code: list[vm.Instruction]) -> tuple[vm.Instruction, ...]:
 def assemble(mod: ir.IRModule, target: Target, add_kernel: AddKernel | None = None) -> Executable:
     mod = lower_inplace_calls(mod, target.backend.writes_in_place, target.name)
     module, public = _Module(mod, target, add_kernel), set(mod.entry_points())
-    for name, func in ir.remove_unused_functions(mod).functions.items():
-        if isinstance(func, ir.Function):
-            module.routines[name] = _Function(module, name).assemble(func, [], name in public)
-    with module.weights.filling():
+    with quick_switches(), module.weights.filling():
+        for name, func in ir.remove_unused_functions(mod).functions.items():
+            if isinstance(func, ir.Function):
+                module.routines[name] = _Function(module, name).assemble(func, [], name in public)
         return Executable(str(target), module.routines, module.constants, module.backend.finish())

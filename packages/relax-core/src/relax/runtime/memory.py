@@ -7,12 +7,12 @@ import math
 import mmap
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from relax import dtypes
 from relax.errors import OutOfMemoryError
+from relax.runtime.background import Background
 from relax.te.evaluate import Array
 
 ALIGNMENT = 64
@@ -49,7 +49,8 @@ class WeightStore:
         self._free = pages(0)
         self._total = 0
         self._owned: dict[int, Array] = {}
-        self._jobs: list[tuple[Callable[[Array], object], Array, list[Array]]] = []
+        self._fillers: Background | None = None
+        self._pending: list[Callable[[], None]] = []
 
     def allocate(self, shape: Sequence[int], dtype: str) -> Array:
         size = math.prod(shape) * dtypes.itemsize(dtype)
@@ -64,9 +65,13 @@ class WeightStore:
     def later(
         self, shape: Sequence[int], dtype: str, fill: Callable[[Array], object], sources: Iterable[Array] = ()
     ) -> Array:
-        """An array that `fill` writes from `sources` during `filling`."""
+        """An array that `fill` will have written from `sources` when `filling` ends."""
         array = self.allocate(shape, dtype)
-        self._jobs.append((fill, array.view(), list(sources)))
+        job = fill, array.view(), list(sources)
+        if self._fillers is None or self._total < _HUGE_PAGE:
+            _fill(*job)
+        else:
+            self._pending.append(self._fillers.start(_fill, *job))
         return array
 
     def own(self, array: Array) -> Array:
@@ -82,17 +87,14 @@ class WeightStore:
     @contextlib.contextmanager
     def filling(self) -> Iterator[None]:
         """Write the arrays on other threads while the block runs. Page faults are most of that work."""
-        jobs, self._jobs = self._jobs, []
-        if self._total < _HUGE_PAGE:
-            for job in jobs:
-                _fill(*job)
+        self._fillers = Background(min(os.cpu_count() or 1, 4))
+        try:
             yield
-            return
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-            pending = [pool.submit(_fill, *job) for job in jobs]
-            yield
-            for future in pending:
-                future.result()
+            for wait in self._pending:
+                wait()
+        finally:
+            self._fillers.close()
+            self._fillers, self._pending = None, []
 
 
 def _fill(fill: Callable[[Array], object], array: Array, sources: list[Array]) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from relax.errors import ShapeError
+from relax.memo import memoized
 from relax.sym.expr import (
     Apply,
     Atom,
@@ -80,6 +81,7 @@ def _common_factor(numerator: Dim, divisor: Dim) -> tuple[Dim, Dim, Dim, Dim] | 
     return None
 
 
+@memoized
 def _reduced(numerator: Dim, divisor: Dim) -> tuple[Dim, Dim, bool]:
     """A quotient and a rest, and whether the rest is known to be the remainder."""
     quotient, rest = _long_division(numerator, divisor)
@@ -92,6 +94,7 @@ def _reduced(numerator: Dim, divisor: Dim) -> tuple[Dim, Dim, bool]:
     return quotient, rest, False
 
 
+@memoized
 def floordiv(numerator: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, int):
         if divisor == 0:
@@ -125,6 +128,7 @@ def floordiv(numerator: Dim, divisor: Dim) -> Dim:
     return quotient + Apply.make("floordiv", (rest, divisor), low, high)
 
 
+@memoized
 def floormod(numerator: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, int):
         if divisor == 0:
@@ -173,14 +177,17 @@ def _extreme(op: str, pick: Callable[[Any], Any], sign: int, dims: Sequence[Dim]
     return Apply.make(op, tuple(kept), pick(lows), pick(highs))
 
 
+@memoized
 def minimum(*dims: Dim) -> Dim:
     return _extreme("min", min, -1, dims)
 
 
+@memoized
 def maximum(*dims: Dim) -> Dim:
     return _extreme("max", max, 1, dims)
 
 
+@memoized
 def broadcast(*dims: Dim) -> Dim:
     """The largest of `dims` that is not 1, or else 1: their common size, if they broadcast at all."""
     kept = [dim for dim in _operands("broadcast", dims) if not same(dim, 1)]
@@ -237,6 +244,7 @@ def substitute(dim: Dim, mapping: Mapping[Any, Any]) -> Dim:
     return map_atoms(dim, visit)
 
 
+@memoized
 def recombine(dim: Dim) -> Dim:
     """Join `x // d * d + x % d` into `x`, which makes an index flat again after it was split."""
     while True:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 import numpy as np
 
 from relax.errors import DTypeError, ShapeError
+from relax.memo import memoized
 from relax.sym.interning import InternTable
 
 if TYPE_CHECKING:
@@ -281,6 +282,7 @@ def _interval(items: Iterable[tuple[Monomial, int]]) -> tuple[float, float]:
     return total_low, total_high
 
 
+@memoized
 def add(a: Dim, b: Dim, scale: int = 1) -> Dim:
     """`a + scale * b`."""
     if isinstance(b, int):
@@ -298,6 +300,7 @@ def subtract(a: Dim, b: Dim) -> Dim:
     return add(a, b, -1)
 
 
+@memoized
 def multiply(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int):
         a, b = b, a

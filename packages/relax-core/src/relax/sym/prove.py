@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from relax.memo import memoized
 from relax.sym.expr import Apply, Atom, Dim, Var, atoms_of, bounds, split_linear
 from relax.sym.samples import has_negative_sample
 
@@ -12,10 +13,12 @@ _EFFORT = 48
 """How many eliminations one proof may try. Indices of real models need fewer than ten."""
 
 
+@memoized
 def nonnegative(dim: Dim) -> bool:
     return _holds(dim, _EFFORT)
 
 
+@memoized
 def within(index: Dim, extent: Dim, effort: int = _EFFORT) -> bool:
     """Whether `0 <= index < extent` always holds."""
     return _holds(index, effort) and _holds(extent - index - 1, effort)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import Any
 
 from relax import sym, tir
 from relax.errors import ShapeError
+from relax.memo import memoized
 from relax.sym import Dim
 from relax.te.guards import require
 from relax.te.tensor import Tensor, compute
@@ -18,7 +19,7 @@ def _one_with(size: Dim, var: Dim) -> bool:
     return isinstance(var, sym.Var) and sym.same(sym.substitute(size, {var: 1}), 1)
 
 
-@lru_cache(maxsize=256)
+@memoized
 def _may_stretch(size: Dim, full: Dim) -> bool:
     """Whether `size` can be 1 while `full` is larger."""
     if sym.same(size, full) or sym.can_prove(sym.negate(sym.equal(size, 1))):

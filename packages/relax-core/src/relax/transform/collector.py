@@ -10,19 +10,22 @@ _holder = threading.Lock()
 
 
 @contextmanager
-def rare_full_collections() -> Iterator[None]:
-    """Put off collections of the oldest generation within the block. Young garbage is collected as usual.
+def collecting_once() -> Iterator[None]:
+    """Keep what the block allocates out of the oldest generation, and collect its cycles when it ends.
 
-    Passes allocate many objects that live on, and each quarter by which the heap grows sets off a walk over
-    all of it. On 10,000 bindings those walks were a seventh of the time.
+    Passes allocate many objects that live on, and each quarter by which the oldest generation grows sets off
+    a walk over all of it. On 10,000 bindings those walks were a seventh of the time. And a cycle that dies
+    there can hold a model's weights for as long as the process stays quiet.
     """
     if not _holder.acquire(blocking=False):  # an outer pipeline, or another thread's, has done it
         yield
         return
     young, middle, old = gc.get_threshold()
     try:
-        gc.set_threshold(young, middle, max(old, _RARELY))
+        gc.set_threshold(young, max(middle, _RARELY), old)
         yield
     finally:
         gc.set_threshold(young, middle, old)
         _holder.release()
+        if gc.isenabled():
+            gc.collect(1)

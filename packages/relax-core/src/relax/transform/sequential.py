@@ -7,7 +7,7 @@ from typing import Self
 
 from relax import ir, plugins
 from relax.errors import PassError, RelaxError
-from relax.transform.collector import rare_full_collections
+from relax.transform.collector import collecting_once
 from relax.transform.context import PassContext
 from relax.transform.info import PassInfo
 from relax.transform.passes import Pass, normalized_input, run_pass
@@ -43,7 +43,7 @@ class Sequential(Group):
     def transform(self, mod: ir.IRModule, ctx: PassContext) -> ir.IRModule:
         return _run(self.plan(ctx), mod, ctx)
 
-    @rare_full_collections()
+    @collecting_once()
     def __call__(self, mod: ir.IRModule) -> ir.IRModule:
         ctx = PassContext.current()
         plan = self.plan(ctx)

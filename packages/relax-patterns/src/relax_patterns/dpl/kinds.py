@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import enum
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from relax import ir, op, sym, te, tir
+from relax.memo import memoized
 from relax.te.broadcasting import broadcast_indices
 from relax.te.tensor import Computed, Written, stages
 from relax.tir.rewrite import nodes
@@ -50,7 +50,7 @@ def kind_of(operator: ir.Op, call: ir.Call | None) -> OpPatternKind:
     return K_OPAQUE if kind is None else kind
 
 
-@functools.lru_cache(maxsize=512)
+@memoized
 def _probe(
     operator: op.Operator[Any], attrs: ir.Attrs, shapes: tuple[ir.Type | None, ...]
 ) -> OpPatternKind | None:

@@ -1,11 +1,11 @@
 """What kind of thing an operator does, found out from its definition where that can be done."""
 
-import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
 from relax import dtypes, ir, sym, te, tir
 from relax.errors import RelaxError
+from relax.memo import memoized
 from relax.op.definition import Operator
 
 Lookup: TypeAlias = Callable[[ir.Expr], ir.Expr]
@@ -53,7 +53,7 @@ def is_tensor(expr: ir.Expr) -> bool:
     return isinstance(expr.ty, ir.TensorType)
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized
 def _primitives(
     op: Operator[te.Tensor], kinds: tuple[str | None, ...], attrs: ir.Attrs
 ) -> frozenset[str] | None:

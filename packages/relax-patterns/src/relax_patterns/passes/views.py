@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from relax import ir, op, sym
+from relax.memo import memoized
 from relax.op.definition import normalize_axes, normalize_axis
 from relax.sym import Dim
 from relax_patterns.passes.operators import VIEWS, Lookup, is_tensor, shape_of
@@ -147,7 +147,7 @@ class View:
         return source
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized
 def spelling(view: View) -> tuple[Step, ...]:
     """At most a reshape, a transpose, a broadcast and a reshape that make up `view`."""
     runs, shape = view.runs, view.shape
@@ -196,7 +196,7 @@ def _source_order(view: View) -> tuple[int, ...] | None:
     return tuple(order)
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized
 def _composed(source: tuple[Dim, ...], steps: tuple[Step, ...]) -> View | None:
     if not steps:
         return View.whole(source)

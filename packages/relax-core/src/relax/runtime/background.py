@@ -1,0 +1,52 @@
+"""Native work that other threads do while Python goes on compiling."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_INTERVAL = 2e-4
+_holder = threading.Lock()
+
+
+class Background:
+    """Runs jobs on up to `threads` other threads, which start with the first job."""
+
+    def __init__(self, threads: int) -> None:
+        self._pool = ThreadPoolExecutor(threads, "relax")
+
+    def start(self, job: Callable[..., T], *args: Any) -> Callable[[], T]:
+        """Start `job(*args)`, and return a function that waits for its result. The job may run twice."""
+        try:
+            return self._pool.submit(job, *args).result
+        except RuntimeError:  # the main thread has ended, or the system allows no more threads
+            result = job(*args)
+            return lambda: result
+
+    def close(self) -> None:
+        """Drop the jobs that have not begun, and wait for the others."""
+        self._pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def quick_switches() -> Iterator[None]:
+    """Let a thread that returns from native code have the GIL soon.
+
+    By default it waits 5 ms for a busy thread, which is longer than most calls into LLVM or numpy take.
+    """
+    if not _holder.acquire(blocking=False):  # another thread's compile has done it
+        yield
+        return
+    before = sys.getswitchinterval()
+    try:
+        sys.setswitchinterval(min(before, _INTERVAL))
+        yield
+    finally:
+        sys.setswitchinterval(before)
+        _holder.release()
