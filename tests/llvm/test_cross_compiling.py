@@ -34,20 +34,22 @@ def test_the_inner_loop_is_vector_fmas_without_spills(target, fma, count):
 
 
 @pytest.mark.parametrize(
-    ("target", "instruction"),
+    ("target", "weight", "instruction", "count"),
     [
-        (f"{INTEL} -mcpu=cascadelake", "vpdpbusd"),
-        (f"{INTEL} -mcpu=alderlake", "vpdpbusd"),
-        (f"{INTEL} -mcpu=skylake-avx512", "vpmaddwd"),
-        (f"{INTEL} -mcpu=core-avx2", "vpmaddwd"),
-        (f"{ARM} -mcpu=neoverse-n1", "sdot"),
+        (f"{INTEL} -mcpu=cascadelake", 100, "vpdpbusd", 24),
+        (f"{INTEL} -mcpu=alderlake", 100, "vpdpbusd", 12),
+        (f"{INTEL} -mcpu=skylake-avx512", 100, "vpmaddwd", 24),
+        (f"{INTEL} -mcpu=skylake-avx512", 64, "vpmaddubsw", 24),
+        (f"{INTEL} -mcpu=core-avx2", 100, "vpmaddwd", 12),
+        (f"{INTEL} -mcpu=core-avx2", 64, "vpmaddubsw", 10),
+        (f"{ARM} -mcpu=neoverse-n1", 100, "sdot", 24),
     ],
 )
-def test_integer_products_use_the_instruction_that_the_machine_has(target, instruction):
-    x, w = relax.var("x", ("m", 256), "uint8"), np.ones((256, 128), np.int8)
+def test_integer_products_use_the_instruction_that_the_machine_has(target, weight, instruction, count):
+    x, w = relax.var("x", ("m", 256), "uint8"), np.full((256, 128), weight, np.int8)
     assembly = compiled([x], op.nn.quantized_matmul(x, w), target).exe.source("assembly")
     loop = busiest_loop(assembly, instruction)
-    assert loop.count(instruction) >= 12
+    assert loop.count(instruction) >= count
     assert not re.search(r"\bsp\b|%rsp", loop), loop
 
 

@@ -77,6 +77,14 @@ def test_integer_products_are_exact_at_the_extremes(machine, a_type, b_type, b_z
         np.testing.assert_array_equal(model(a, np.array(a_zero, a_type)), expected)
 
 
+@pytest.mark.parametrize("largest", [64, 65])
+def test_weights_of_seven_bits_never_saturate(machine, largest):
+    x, w = relax.var("x", ("m", 70), "uint8"), np.tile(np.int8([largest, -largest, 3]), (70, 11))
+    a = np.uint8([[255] * 70, [255, 0] * 35, [7] * 70])
+    result = compiled([x], op.nn.quantized_matmul(x, w), machine)(a)
+    np.testing.assert_array_equal(result, a.astype(np.int64) @ w)
+
+
 def test_nan_and_infinity_stay_in_their_own_row_and_column():
     x, a, w = relax.var("x", ("m", 20)), normal(9, 20), normal(20, 19)
     a[3, 5], w[7, 18] = np.nan, np.inf

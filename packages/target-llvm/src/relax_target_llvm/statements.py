@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from relax import sym, tir
 from relax.sym import Dim
 
+PICK = "pick"
+"""A primitive of a vector, a position and a size. Lanes form groups of that size, and each lane is given the
+value at that position of its group."""
+
 
 @dataclass(frozen=True, eq=False)
 class Define(tir.Stmt):
@@ -23,11 +27,11 @@ class Define(tir.Stmt):
         return tir.as_expr(self.var), tir.as_expr(self.value)
 
 
-def define(builder: tir.Builder, value: Dim, name: str) -> Dim:
-    """`value`, which is not negative, as a symbol of its own."""
+def define(builder: tir.Builder, value: Dim, name: str, extent: Dim | None = None) -> Dim:
+    """`value`, which is not negative and is below `extent`, as a symbol of its own."""
     if isinstance(value, int | sym.Var):
         return value
-    var = sym.Var(name)
+    var = sym.Var(name, extent=extent)
     builder.emit(Define(var, value))
     return var
 

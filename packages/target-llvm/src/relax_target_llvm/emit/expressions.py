@@ -26,6 +26,7 @@ from relax_target_llvm.emit.writer import (
     vector_type,
 )
 from relax_target_llvm.machine import Machine
+from relax_target_llvm.statements import PICK
 
 _ZERO = integer(0)
 
@@ -352,6 +353,9 @@ class ExpressionWriter(Writer):
         if op == "if_then_else":
             return self._conditional(expr)
         args = [self.value(arg) for arg in expr.args]
+        if op == PICK:
+            position, size = (int(arg.text) for arg in args[1:])
+            return self.shuffle(args[0], args[0], [i - i % size + position for i in range(self.width)])
         if op == "select":
             return self.select(*args)
         if op.startswith("dot_"):

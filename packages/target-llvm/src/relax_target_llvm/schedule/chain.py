@@ -18,7 +18,7 @@ from relax_target_llvm.schedule.plan import Plan
 from relax_target_llvm.schedule.product import Product, chunk_depth
 from relax_target_llvm.schedule.tasks import share
 from relax_target_llvm.schedule.vectors import Vectors
-from relax_target_llvm.schedule.window import window_of, write_pixels
+from relax_target_llvm.schedule.window import Row, window_of
 from relax_target_llvm.statements import define
 
 _MOST_WEIGHTS = 1 << 14
@@ -133,6 +133,7 @@ def schedule_chain(plan: Plan, chain: Chain) -> None:
     nest = nest.flattened(plan.flat)
     node, total = window_of(nest), define(b, images * height, "rows")
     assert node is not None
+    pixels = Row(plan, nest, node)
     tasks = define(
         b, sym.minimum(sym.maximum(total // (tir.THREADS * _ROWS_A_TASK), 1) * tir.THREADS, total), "tasks"
     )
@@ -151,7 +152,7 @@ def schedule_chain(plan: Plan, chain: Chain) -> None:
                     end = before.epilogue
                     into_ring = replace(end, place=ring[row % slots, end.m - pixel, end.n])
                     replace(before, epilogue=into_ring).write_rows(plan, vectors, pixel, source.shape[2])
-            write_pixels(vectors, nest, node, {window.axes[0]: image, window.axes[1]: y}, 0, width)
+            pixels.write(vectors, {window.axes[0]: image, window.axes[1]: y}, 0, pixels.blocks)
             if after:
                 pixel = define(b, (first + step) * width, "pixel")
                 rows = replace(after.rows, place=line[after.epilogue.m - pixel, 0])

@@ -11,6 +11,7 @@ from relax.errors import CompileError
 from relax.lowering.nest import Attention, Contraction, Nest, size_of
 from relax.te.evaluate import Array
 from relax_target_llvm.emit.arithmetic import has_half_instructions
+from relax_target_llvm.emit.dot_products import WEIGHTS
 from relax_target_llvm.machine import Machine
 from relax_target_llvm.schedule.attention import schedule_attention
 from relax_target_llvm.schedule.chain import Chain, schedule_chain
@@ -22,7 +23,7 @@ from relax_target_llvm.schedule.packing import is_constant, narrowest_type, weig
 from relax_target_llvm.schedule.plan import Plan, Prepared
 from relax_target_llvm.schedule.quantized import blocks_of, schedule_quantized
 from relax_target_llvm.schedule.rows import schedule_rows
-from relax_target_llvm.schedule.window import schedule_window, window_of
+from relax_target_llvm.schedule.window import across_groups, schedule_window, window_of
 from relax_target_llvm.schedule.winograd import output_tile, schedule_winograd
 
 _FEW_ROWS, _CACHED_WEIGHTS = 3, 1 << 14
@@ -54,6 +55,9 @@ def _for_contraction(plan: Plan, contraction: Contraction) -> _Choice:
                 lambda: schedule_contraction(plan, contraction),
             )
         )
+    nest = across_groups(plan, contraction)
+    if nest and window_of(_along_lanes(plan.blank(), nest)) is not None:
+        return _Choice(lambda plan, _: _general(plan, nest))
     if tile := output_tile(plan, contraction):
         return _Choice(lambda plan, _: schedule_winograd(plan, contraction, tile))
     if blocks := blocks_of(contraction):
@@ -67,13 +71,17 @@ def _for_contraction(plan: Plan, contraction: Contraction) -> _Choice:
         return narrowest_type(weights, has_half_instructions(plan.machine, "float16"))
 
     def write(plan: Plan, stored: str) -> None:
-        (schedule_integer if stored in ("int8", "int16") else schedule_contraction)(plan, contraction, stored)
+        (schedule_integer if stored in WEIGHTS else schedule_contraction)(plan, contraction, stored)
 
     return _Choice(write, storage)
 
 
+def _along_lanes(plan: Plan, nest: Nest) -> Nest:
+    return plan.with_constants_along_lanes(nest).flattened(plan.flat)
+
+
 def _general(plan: Plan, nest: Nest) -> None:
-    nest = plan.with_constants_along_lanes(nest).flattened(plan.flat)
+    nest = _along_lanes(plan, nest)
     if (window := window_of(nest)) is not None:
         schedule_window(plan, nest, window)
     else:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relax import dtypes, sym, tir
+from relax import sym, tir
 from relax.lowering.nest import Contraction, size_of
 from relax.te.evaluate import Array
-from relax_target_llvm.emit.dot_products import dot_instruction
+from relax_target_llvm.emit.dot_products import WEIGHTS, dot_instruction
 from relax_target_llvm.schedule.contraction import product_of, rows_copied, rows_in_place
 from relax_target_llvm.schedule.microkernel import Tile
 from relax_target_llvm.schedule.packing import pack_panels, weight_axes
@@ -47,18 +47,15 @@ def _quantized(operand: tir.Expr, depth: tuple[sym.Var, ...]) -> _Quantized | No
 
 
 def narrowest_integers(plan: Plan, contraction: Contraction, weights: Array) -> str:
-    """ "int8" or "int16" if this machine multiplies these operands in that type, and otherwise "int32"."""
+    """The kind of `WEIGHTS` as which this machine multiplies these operands, or else "int32"."""
     a = _quantized(contraction.a, contraction.node.axes)
     if a is None or weights.size == 0:
         return "int32"
     low, high = int(weights.min()), int(weights.max())
-    for dtype in ("int8", "int16") if a.small else ("int8",):
-        if (
-            dtypes.lowest(dtype) <= low
-            and high <= dtypes.highest(dtype)
-            and dot_instruction(plan.machine, dtype)
-        ):
-            return dtype
+    for kind, held in WEIGHTS.items():
+        fits = held.low <= low and high <= held.high and (a.small or held.dtype == "int8")
+        if fits and dot_instruction(plan.machine, kind):
+            return kind
     return "int32"
 
 
@@ -74,7 +71,7 @@ def schedule_integer(plan: Plan, contraction: Contraction, stored: str) -> None:
 
     def pack(packed: Array, weights: Array) -> None:
         # Zeros fill up the last step, so whatever lies beyond the end of a row of `a` counts for nothing.
-        words = np.zeros((groups, columns, steps * tile.packing), stored)
+        words = np.zeros((groups, columns, steps * tile.packing), WEIGHTS[stored].dtype)
         words[..., :length] = weights.reshape(groups, columns, length)
         pack_panels(words.view(np.int32), packed)
 
@@ -84,7 +81,7 @@ def schedule_integer(plan: Plan, contraction: Contraction, stored: str) -> None:
     shape = (groups, sym.ceildiv(columns, tile.columns), steps, tile.columns)
     packed = plan.prepare(known, f"{stored} panels", shape, "int32", pack)
     value, a = contraction.epilogue, contraction.a.astype("int16")
-    if stored == "int8":
+    if WEIGHTS[stored].dtype == "int8":
         # The instruction takes bytes of one sign, and the zero point comes off afterwards.
         shift = {"uint8": 128, "int8": 0}[instruction.first] - {"uint8": 128, "int8": 0}[
             quantized.value.dtype

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from relax import dtypes, sym, tir
 from relax.sym import Dim
-from relax_target_llvm.emit.dot_products import dot_instruction
+from relax_target_llvm.emit.dot_products import WEIGHTS, dot_instruction
 from relax_target_llvm.schedule.plan import Plan
 from relax_target_llvm.statements import Invoke, Prefetch, Routine
 
@@ -27,7 +27,7 @@ class Tile:
     stored: str
     unroll: int
     dot: str | None = None
-    """"int8" or "int16" if each int32 of the operands holds several such numbers."""
+    """A kind of `WEIGHTS`, if each int32 of the operands holds several small numbers."""
     bits: int = 0
     """The size of a weight, if panels are laid out as `quantized` describes. A run is then a block."""
 
@@ -39,8 +39,8 @@ class Tile:
         machine = plan.machine
         width = machine.lanes(dtypes.itemsize(dtype))
         instruction = dot_instruction(machine, dot) if dot else None
-        fused = instruction.accumulates if instruction else dtype != "int32" and machine.has_fma
-        spare = 1 if fused else 2
+        temporaries = instruction.temporaries if instruction else int(dtype == "int32" or not machine.has_fma)
+        fused, spare = not temporaries, 1 + temporaries
 
         def shaped(vectors: int) -> Tile:
             # Besides the accumulators there is a row of the packed operand, a broadcast element,
@@ -65,7 +65,7 @@ class Tile:
     @property
     def packing(self) -> int:
         """The elements of the first operand that one step of k takes."""
-        return 4 // dtypes.itemsize(self.dot) if self.dot else 1
+        return 4 // dtypes.itemsize(WEIGHTS[self.dot].dtype) if self.dot else 1
 
     @property
     def columns(self) -> int:

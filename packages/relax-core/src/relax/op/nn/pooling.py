@@ -48,7 +48,7 @@ def _pooling(kind: str, rank: int) -> Operator[Tensor]:
 
         def element(*i: Dim) -> tir.Expr:
             n, c, *outputs = result.logical(i)
-            tap = windows.reduce_axes()
+            tap = windows.reaching_axes()
             index = [n, c, *windows.positions(outputs, tap)]
             if kind == "avg":
                 total = te.sum(summable(windows.read(data, source, index, 0)), tap)
@@ -57,7 +57,7 @@ def _pooling(kind: str, rank: int) -> Operator[Tensor]:
 
         def position(*i: Dim) -> tir.Expr:
             n, c, *outputs = result.logical(i)
-            tap = windows.reduce_axes()
+            tap = windows.reaching_axes()
             place, inside = windows.unpadded(windows.positions(outputs, tap))
             found = is_peak(data[source.physical([n, c, *place])], pooled[i])
             flat = tir.select(found, sym.ravel(place, sizes), dtypes.highest("int64"))

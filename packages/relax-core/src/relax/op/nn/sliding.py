@@ -112,6 +112,12 @@ class Sliding:
     def reduce_axes(self) -> list[sym.Var]:
         return [te.reduce_axis(taps, "tap") for taps in self.taps]
 
+    def reaching_axes(self) -> list[sym.Var]:
+        """`reduce_axes` without the taps that lie beyond the data for even the first window."""
+        reach = zip(self.taps, self.sizes, self.before, self.dilation)
+        most = [(taps, sym.ceildiv(size + before, gap)) for taps, size, before, gap in reach]
+        return [te.reduce_axis(b if sym.can_prove(b < a) else a, "tap") for a, b in most]
+
     def positions(self, outputs: Sequence[Dim], taps: Sequence[Dim]) -> tuple[Dim, ...]:
         """Where a tap of a window lies in the padded tensor."""
         return tuple(o * s + t * d for o, s, t, d in zip(outputs, self.strides, taps, self.dilation))
