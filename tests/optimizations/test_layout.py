@@ -70,6 +70,10 @@ ALONG_CHANNELS = {
     "group norm": lambda x: op.nn.group_norm(x, _vector(x), _vector(x, 1), 2),
     "instance norm": lambda x: op.nn.instance_norm(x, _vector(x), None),
     "layer norm": lambda x: op.nn.layer_norm(x, weights(x.shape[1], x.shape[2]), None, [1, 2]),
+    "tokens": lambda x: op.reshape(op.nn.gelu(op.reshape(x, [*x.shape[:2], -1])), x.shape),
+    "swapped sides": lambda x: op.nn.relu(
+        op.permute_dims(op.permute_dims(x, [0, 1, 3, 2]) * 2.0, [0, 1, 3, 2])
+    ),
     "more channels": lambda x: op.nn.pad(x, [0, 0, 1, 1, 0, 0, 0, 0], pad_value=1.0),
 }
 STEPS = ON_ANY_LAYOUT | ALONG_CHANNELS
@@ -159,6 +163,15 @@ def test_random_networks_through_the_pipeline(seed):
 def test_bad_layouts(layouts, message):
     with pytest.raises(PassError, match=message):
         transform.ConvertLayout(layouts)
+
+
+def test_tokens_that_are_resized_as_an_image_keep_their_channels_last():
+    def body(tokens):
+        image = op.reshape(op.permute_dims(tokens, [0, 2, 1]), [b, 4, 3, 2])
+        return conv(op.concat([op.image.resize2d(image, (6, 4)), op.image.resize(image, (6, 4))], 1))
+
+    found = optimized(module(body, tensor(b, 6, 4)), "AlterOpLayout", "FoldConstant")
+    assert counts(found)["permute_dims"] == 1
 
 
 def test_transposes_of_the_model_cancel_too():

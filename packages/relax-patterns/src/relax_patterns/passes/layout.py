@@ -22,7 +22,7 @@ from relax_patterns.passes.operators import CONVOLUTIONS, is_concrete, is_elemen
 from relax_patterns.passes.rules.motion import transpose_last
 from relax_patterns.passes.rules.rearranging import shorten_view
 from relax_patterns.passes.sweep import apply_rules, calls_any
-from relax_patterns.passes.views import with_rank
+from relax_patterns.passes.views import chain_to, reshaped, spelling, with_rank
 
 Converted: TypeAlias = tuple[ir.Call, Arrangement]
 """A call on stored operands, and how its result is stored."""
@@ -80,6 +80,9 @@ class _Conversion:
             return field if (field := whole.fields[value.index]) in self._computed_as else None
         if not isinstance(value, ir.Call) or not is_concrete(value):
             return value if value in self._computed_as else None
+        if value.op_name in ("reshape", "permute_dims") and value.args[0] in self._computed_as:
+            viewed = self._transposed(value)
+            return viewed and self._restored(*viewed, binding.var)
         if (converted := self._converted(value)) is None:
             return None
         call, arrangement = converted
@@ -107,11 +110,26 @@ class _Conversion:
             self._forms[tensor, arrangement] = self.emitter.operand(form)
         return self._forms[tensor, arrangement]
 
+    def _transposed(self, tensor: ir.Expr) -> tuple[ir.Expr, Arrangement] | None:
+        """`tensor` as it lies in memory, if it is a view whose axes lie there whole but in another order."""
+        source, view, _ = chain_to(self.emitter.value_of, tensor)
+        match spelling(view):
+            case (*before, ("permute_dims", order)):
+                stored = self.emitter.operand(reshaped(source, before[0][1]) if before else source)
+                return stored, Arrangement(tuple((order.index(place), 0) for place in range(len(order))))
+        return None
+
+    def _adopt(self, tensor: ir.Expr) -> None:
+        if tensor not in self._computed_as and (viewed := self._transposed(tensor)):
+            self._forms[tensor, viewed[1]], self._computed_as[tensor] = viewed
+
     def _on_stored(self, call: ir.Call, arrangement: Arrangement, **attrs: object) -> ir.Call:
         return call.replace(args=[self._stored(call.args[0], arrangement), *call.args[1:]], **attrs)
 
     def _converted(self, call: ir.Call) -> Converted | None:
         name = str(call.op_name)
+        if name.startswith("image.resize") and is_tensor(call.args[0]):
+            self._adopt(call.args[0])  # tokens that are turned back into an image have their channels last
         if name in _WITH_LAYOUT:
             return self._with_layout(call, name) if is_tensor(call.args[0]) else None
         joined = self.emitter.value_of(call.args[0]) if name == "concat" else None

@@ -55,12 +55,15 @@ class Tile:
             if isinstance(columns, int) and columns:
                 used = columns / (columns + -columns % tile.columns)
             # From 1.5 products for each load, and 12 sums in flight, the multipliers are never idle.
-            busy = min(products / (tile.rows + tile.vectors) / 1.5, 1) * min(products / 12, 1)
-            return round(used * busy, 2), tile.vectors
+            # At 1 and 8 they are just kept fed.
+            reuse = products / (tile.rows + tile.vectors)
+            busy = 1 if reuse >= 1.5 and products >= 12 else 0.85 * min(reuse, 1) * min(products / 8, 1)
+            return round(used * busy, 2), -abs(tile.vectors - usual)
 
         if plan.knobs.vectors:
             return shaped(plan.knobs.vectors)
-        return max(map(shaped, range(1, machine.registers // 8 + 1)), key=merit)
+        usual = machine.registers // 8
+        return max(map(shaped, range(1, max(usual, 3) + 1)), key=merit)
 
     @property
     def packing(self) -> int:
