@@ -35,7 +35,20 @@ def test_recurrent_layers_in_both_directions_with_lengths(kind, gates, options):
         f"(x, w, r, b, lengths, h{more})",
         w=floats(2, gates * 5, 3), r=floats(2, gates * 5, 5) / 2, b=floats(2, gates * 10), p=floats(2, 15),
     )  # fmt: skip
-    agree(proto, *((floats(max(n), len(n), 3), np.int32(n), floats(2, len(n), 5)) for n in ([1], [4, 6, 1])))
+    lengths = ([1], [4, 6, 1], [8], [19, 3, 16])
+    agree(proto, *((floats(max(n), len(n), 3), np.int32(n), floats(2, len(n), 5)) for n in lengths))
+
+
+@pytest.mark.parametrize("length", [1, 3, 8, 9, 16, 21])
+def test_a_recurrent_layer_of_fixed_length(length):
+    proto = model(
+        f"float[{length}, n, 3] x",
+        "y, last",
+        'y, last = GRU<hidden_size=5, direction="reverse">(x, w, r)',
+        w=floats(1, 15, 3),
+        r=floats(1, 15, 5) / 2,
+    )
+    agree(proto, (floats(length, 2, 3),))
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
 
 _DEFAULTS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+_UNROLLED = 8
+"""The steps in one turn of the loop. A turn costs the VM more than a step of a small layer does."""
 
 
 @dataclass(frozen=True)
@@ -108,23 +110,38 @@ def _run(
     backwards: bool,
 ) -> list[Any]:
     """The outputs of all steps, and then the last state."""
-    count = x.shape[0]
+    count, size = x.shape[0], state[0].shape
 
-    def iteration(index: Expr, values: Sequence[Any]) -> list[Value]:
-        time, (outputs, *before) = integers(count - 1) - index if backwards else index, values
-        after = step(op.take(x, time, 0), *before)
-        output = after[0]
-        if lengths is not None:
-            active = op.expand_dims(time < lengths, 1)
-            output, after = (
-                op.where(active, output, 0),
-                [op.where(active, a, b) for a, b in zip(after, before)],
+    def steps(span: int, time: Any, *before: Any) -> list[Any]:
+        """The outputs of `span` steps, and the time and the state after them."""
+        outputs = []
+        for _ in range(span):
+            after = step(op.take(x, time, 0), *before)
+            output = after[0]
+            if lengths is not None:
+                active = op.expand_dims(time < lengths, 1)
+                output = op.where(active, output, 0)
+                after = [op.where(active, a, b) for a, b in zip(after, before)]
+            outputs.append(node.emit(output))
+            time, before = node.emit(time + (-1 if backwards else 1)), tuple(map(node.emit, after))
+        return [node.emit(op.stack(outputs)), time, *before]
+
+    def iteration(span: int, index: Expr, values: Sequence[Any]) -> list[Value]:
+        outputs, *rest = steps(span, *values[1:])
+        return [*collected(node, values[:1], [outputs]), *rest]
+
+    parts, carried = [], [node.emit(integers(count - 1 if backwards else 0)), *state]
+    for span, times in ((_UNROLLED, count // _UNROLLED), (1, count % _UNROLLED)):
+        if sym.same(times, 1):
+            outputs, *carried = steps(span, *carried)
+            parts.append(outputs)
+        elif not sym.same(times, 0) or (span == 1 and not parts):
+            outputs, *carried = control.repeat(
+                node.builder, times, partial(iteration, span), [NO_ITEMS, *carried]
             )
-        return [*collected(node, [outputs], [node.emit(output)]), *map(node.emit, after)]
-
-    outputs, *last = control.repeat(node.builder, count, iteration, [NO_ITEMS, *state])
-    y = stored(stacked(node.builder, outputs, 0, count))
-    return [op.flip(y, 0) if backwards else y, *last]
+            parts.append(op.reshape(stored(stacked(node.builder, outputs, 0, times)), [times * span, *size]))
+    y = op.reshape(op.concat(parts), [count, *size])
+    return [op.flip(y, 0) if backwards else y, *carried[1:]]
 
 
 @converter("RNN", "GRU", "LSTM")
