@@ -163,6 +163,22 @@ def test_attention_to_hidden_keys(gpu, nan_to_zero):
     assert_close(model(q, k, v, mask), np.nan_to_num(expected) if nan_to_zero else expected)
 
 
+@pytest.mark.parametrize("queries", [3, 40])
+def test_attention_tells_a_hidden_row_from_a_nan(gpu, queries):
+    q, k, v = noise((1, queries, 1, 8)), noise((1, 70, 1, 8)), noise((1, 70, 1, 8), seed=1)
+    mask = np.ones((queries, 70), bool)
+    mask[0], q[0, 1, 0, 3] = False, np.nan
+    model = gpu.compile(
+        lambda q, k, v, mask: nn.attention(q, k, v, mask=mask, hidden_to_zero=True),
+        *(x.shape for x in (q, k, v, mask)),
+        dtype=["float32"] * 3 + ["bool"],
+    )
+    with np.errstate(invalid="ignore"):
+        expected = attended(q, k, v, ~mask).astype(np.float32)
+    expected[0, 0] = 0
+    assert_close(model(q, k, v, mask), expected)
+
+
 def test_attention_with_heads_wider_than_a_tile(gpu):
     model = gpu.compile(nn.attention, (1, 2, 1, "d"), (1, 5, 1, "d"), (1, 5, 1, "e"))
     agree(model, attended, noise((1, 2, 1, 131)), noise((1, 5, 1, 131)), noise((1, 5, 1, 67)))

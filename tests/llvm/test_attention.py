@@ -59,6 +59,19 @@ def test_rows_that_are_hidden_or_not_finite(nan_to_zero):
     assert_close(model(*few), attention(*few, nan_to_zero))
 
 
+@pytest.mark.parametrize("target", ["llvm", "numpy"])
+@pytest.mark.parametrize("queries", [4, 9])
+def test_a_hidden_row_gives_zeros_and_a_nan_stays(target, queries):
+    params = [*operands(2, 2, 8, 8), relax.var("bias", ("q", "k"))]
+    *given, bias = values(params, 1, queries, 21)
+    bias[:2], bias[1:3, 20], bias[3, 3] = -np.inf, np.nan, np.inf
+    expected = attention(*given, bias)
+    expected[:, 0] = 0
+    assert np.isnan(expected[:, 1:4]).all()
+    model = compiled(params, op.nn.attention(*params, hidden_to_zero=True), target)
+    assert_close(model(*given, bias), expected)
+
+
 def test_keys_that_a_mask_hides_are_skipped_only_where_that_changes_nothing():
     params = [*operands(2, 2, 8, 8), relax.var("bias", ("q", "k"))]
     model = compiled(params, op.nn.attention(*params))

@@ -8,7 +8,7 @@ from torch import nn
 import relax
 from relax.errors import DTypeError, InputError, ModelError, ShapeError, UnsupportedError
 from relax.frontend.torch import from_fx, from_pytorch
-from tests.pytorch.harness import assert_agrees, kernels, rand
+from tests.pytorch.harness import Lambda, assert_agrees, kernels, rand
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
 
@@ -130,3 +130,28 @@ def test_a_module_in_training_mode_is_refused_and_left_as_it_was():
         from_pytorch(model, [((2, 3, 8, 8), "float32")])
     assert model.training
     assert model.features[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("single", [lambda size: size == 1, lambda size: not size > 1])
+def test_a_branch_that_export_cannot_record_is_reported(single):
+    with pytest.warns(UserWarning, match=r"branches on whether a size is 1, at .*test_modules.py:\d+"):
+        from_pytorch(Lambda(lambda x: x + 1 if single(x.shape[0]) else x * 2), [(("n", 3), "float32")])
+
+
+@pytest.mark.filterwarnings("error:the model branches")
+def test_branches_that_hold_at_size_one_are_not_reported():
+    def body(x):
+        x = x.t().reshape(-1) if x.shape[0] < 50 and x.shape[0] >= 1 else x
+        return torch.cond(x.shape[0] == 3, torch.sin, torch.cos, (x,))
+
+    model = Lambda(body)
+    compiled = relax.compile(from_pytorch(model, [(("n", 3), "float32")]))
+    for rows in (1, 4):
+        assert_agrees(compiled, model, rand(rows, 3))
+
+
+def test_masked_attention_keeps_a_nan_and_gives_zeros_for_a_hidden_row():
+    query, key, mask = rand(1, 2, 3, 4), rand(1, 2, 5, 4), torch.ones(3, 5, dtype=torch.bool)
+    query[0, 0, 1, 0], mask[0] = torch.nan, False
+    model, args = Lambda(F.scaled_dot_product_attention), (query, key, key + 1, mask)
+    assert_agrees(relax.compile(from_pytorch(model, args)), model, *args)

@@ -1,6 +1,7 @@
 """Modules, FX graphs and TorchScript, which `torch.export` traces on inputs of the types that are given."""
 
 import inspect
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from relax import dtypes, ir, sym
 from relax.errors import InputError, ModelError, RelaxError
 from relax.sym import Dim
 from relax.sym.named import named
+from relax_frontend_torch.branches import unrecorded_branches
 from relax_frontend_torch.exported import import_program
 from relax_frontend_torch.tensors import dtype_name, torch_dtype
 from relax_frontend_torch.torchscript import Interpreter
@@ -92,14 +94,22 @@ def _export(model: torch.nn.Module, inputs: Sequence[_Declared]) -> ExportedProg
                 if isinstance(size, sym.Var)
             }
         try:
-            with torch.no_grad():
-                return torch.export.export(
+            with torch.no_grad(), unrecorded_branches() as places:
+                program = torch.export.export(
                     model, tuple(examples), dynamic_shapes=dynamic if symbols else None
                 )
         except RelaxError:
             raise
         except Exception as error:
             failures.append(error)
+            continue
+        if places:
+            warnings.warn(
+                f"the model branches on whether a size is 1, at {', '.join(places)}. The compiled model takes "
+                "the branch for larger sizes even then; if that matters, use torch.cond or a fixed size",
+                stacklevel=3,
+            )
+        return program
     raise ModelError(f"PyTorch cannot trace the model on these inputs: {failures[0]}") from failures[0]
 
 

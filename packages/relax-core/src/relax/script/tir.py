@@ -245,6 +245,7 @@ def reduce(op: str, *values: tir.Operand, axis: Any) -> tir.Expr:
         "max": 1,
         "softmax_dot": 2,
         "softmax_dot_or_zero": 2,
+        "softmax_dot_or_hidden": 2,
     }.get(op):
         raise IRError(f"there is no reduction {op!r} of {len(values)} values")
     return tir.Reduce.make(

@@ -157,10 +157,12 @@ class _Scope:
         source = expr.args[0]
         if expr.op.startswith("softmax_dot"):
             logits = np.where(present, spread(source), -np.inf)
-            weights = np.exp(logits - logits.max(axes, keepdims=True, initial=-np.inf))
+            peak = logits.max(axes, keepdims=True, initial=-np.inf)
+            weights = np.exp(logits - peak)
             weights /= weights.sum(axes, keepdims=True)
-            if expr.op == "softmax_dot_or_zero":
-                weights[np.isnan(weights)] = 0
+            if expr.op != "softmax_dot":
+                undefined = np.isnan(weights) if expr.op == "softmax_dot_or_zero" else peak == -np.inf
+                np.copyto(weights, 0, where=undefined)
             return _contract(weights, spread(expr.args[1]), count)
         if expr.op == "sum" and isinstance(source, tir.Prim) and source.op == "mul" and present is True:
             return _contract(spread(source.args[0]), spread(source.args[1]), count)

@@ -58,6 +58,9 @@ def min(source: Any, *others: Any, axis: Axes | None = None, where: tir.Operand 
     return tir.min(source, *others) if axis is None else _reduce("min", source, axis, where)
 
 
-def softmax_dot(logit: tir.Expr, value: tir.Expr, axis: sym.Var, nan_to_zero: bool = False) -> tir.Expr:
+def softmax_dot(
+    logit: tir.Expr, value: tir.Expr, axis: sym.Var, nan_to_zero: bool = False, hidden_to_zero: bool = False
+) -> tir.Expr:
     """The sum over `axis` of `value`, weighted by the softmax of `logit`."""
-    return tir.Reduce.make("softmax_dot_or_zero" if nan_to_zero else "softmax_dot", (logit, value), (axis,))
+    variant = "_or_zero" if nan_to_zero else "_or_hidden" if hidden_to_zero else ""
+    return tir.Reduce.make(f"softmax_dot{variant}", (logit, value), (axis,))

@@ -238,9 +238,9 @@ class Prim(Expr):
 class Reduce(Expr):
     """`args[0]` combined over all values of `axes` by `op`: sum, prod, max or min.
 
-    Two further ops take logits and values, and give the sum of the values weighted by the softmax of
-    the logits: "softmax_dot", and "softmax_dot_or_zero", where weights that are NaN count as 0.
-    `dims` are the extents of the axes.
+    Further ops take logits and values, and give the sum of the values weighted by the softmax of the
+    logits: "softmax_dot"; "softmax_dot_or_zero", where weights that are NaN count as 0; and
+    "softmax_dot_or_hidden", where they do so only if every logit is -inf. `dims` are the extents of the axes.
     """
 
     __slots__ = ("axes", "op")

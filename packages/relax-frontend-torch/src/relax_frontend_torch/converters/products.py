@@ -65,7 +65,7 @@ def attention(
         **{"mask" if x.dtype == "bool" else "bias": x for x in extra},
         scale=scale,
         causal_mask="TopLeft" if causal else None,
-        nan_to_zero=bool(extra),  # a query that sees no key gives zeros
+        hidden_to_zero=True,
     )
     result = permuted(attended, [0, 2, 1, 3])
     shape = (*batch, *result.shape[1:]) if rank > 4 else result.shape

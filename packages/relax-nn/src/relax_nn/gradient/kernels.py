@@ -49,7 +49,7 @@ def _flattened(expr: Expr, loops: _Loops, conditions: tuple[Expr, ...] = ()) -> 
     # The result does not depend on the shift. Rounding it up says so, since `ceil` passes no gradient.
     shift = tir.ceil(_over("max", logit, axes, loops))
     power = _stored(tir.exp(logit - shift), inner)
-    if expr.op == "softmax_dot_or_zero":
+    if expr.op != "softmax_dot":
         power = _stored(tir.select(shift > dtypes.lowest(expr.dtype), tir.exp(logit - shift), 0), inner)
     total = _over("sum", power, axes, loops)
     weight = _stored(tir.select(total == 0, 0, power / total), inner)

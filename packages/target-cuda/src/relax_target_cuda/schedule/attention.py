@@ -140,6 +140,8 @@ class _Schedule:
         def read(i: Dim, e: Dim) -> tir.Expr:
             # A row whose keys are all hidden is 0 / 0, as its softmax is. One with no keys is an empty sum.
             defined = totals[i] > 0 if self.op == "softmax_dot_or_zero" else tir.extent_of(self.key) > 0
+            if self.op == "softmax_dot_or_hidden":
+                defined = totals[i] != 0
             return tir.select(defined, sums[0, i, e] / totals[i], 0)
 
         write_tile(block, self.epilogue, corner, (_QUERIES, self.tile_features), self.result, read)

@@ -193,4 +193,6 @@ class Run(tir.Rewriter):
             block.assign(total, total + weight)
             block.assign(weighted, tir.fma(weight, value, weighted))
         defined = total > 0 if node.op == "softmax_dot_or_zero" else total != 0
+        if node.op == "softmax_dot_or_hidden":
+            defined = peak != tir.identity("max", node.dtype)
         return tir.select(defined, weighted / total, zero)

@@ -36,7 +36,7 @@ _AHEAD = 8
 class _Schedule:
     def __init__(self, plan: Plan, attention: Attention) -> None:
         self.b, dtype = plan.builder, attention.node.dtype
-        self.zero_nan = attention.node.op == "softmax_dot_or_zero"
+        self.op = attention.node.op
         groups = (attention.batch, attention.rows, attention.product.axes)
         self.head, self.i, self.d = flat = [
             sym.Var(name, extent=size_of(axes)) for name, axes in zip("hid", groups)
@@ -330,7 +330,10 @@ class _Schedule:
                 b.assign(peak, tir.select(value > peak, value, peak))  # a NaN spreads through the sum instead
 
             vectors.sweep(visible, climb)
-            b.store(peaks, row, b.declare(tir.across_lanes("max", peak), varying=False))
+            highest: tir.Expr = b.declare(tir.across_lanes("max", peak), varying=False)
+            if self.op == "softmax_dot_or_hidden":  # so that every exponential is 0, but for a NaN
+                highest = tir.select(highest == tir.identity("max", dtype), 0, highest)
+            b.store(peaks, row, highest)
         with b.loop(rows) as row:
             self._prefetch(top + row)
             top_score, total = b.let(peaks[row]), b.declare(tir.const(0, dtype), "total", varying=True)
@@ -344,7 +347,7 @@ class _Schedule:
             vectors.sweep(visible, exponentiate)
             whole = b.declare(tir.across_lanes("sum", total), varying=False)
             b.store(scales, row, tir.select(whole > 0, 1 / whole, 0))
-            if self.zero_nan:
+            if self.op == "softmax_dot_or_zero":
                 with b.when(tir.isnan(whole)):
                     vectors.sweep(
                         visible,

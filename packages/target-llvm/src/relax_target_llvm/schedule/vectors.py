@@ -225,6 +225,8 @@ class Vectors:
         weight = power / self._reduce(tir.Reduce.make("sum", (power,), node.axes))
         if node.op == "softmax_dot_or_zero":
             weight = tir.select(tir.isnan(weight), 0, weight)
+        elif node.op == "softmax_dot_or_hidden":
+            weight = tir.select(peak == tir.identity("max", node.dtype), 0, weight)
         return self._reduce(tir.Reduce.make("sum", (weight * value,), node.axes))
 
 

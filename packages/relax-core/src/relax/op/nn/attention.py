@@ -21,6 +21,7 @@ def attention(
     mask_value: float = float("-inf"),
     softcap: float | None = None,
     nan_to_zero: bool = False,
+    hidden_to_zero: bool = False,
 ) -> Tensor:
     """The values, weighted by the softmax of `where(mask, query . key * scale, mask_value) + bias`.
 
@@ -28,7 +29,8 @@ def attention(
     shared by a group of queries. `bias` and the boolean `mask` broadcast to (batch, heads, queries, keys).
     `scale` defaults to `features ** -0.5`; `softcap` then squeezes scores to `softcap * tanh(s / softcap)`.
     A `causal_mask`, "TopLeft" or "BottomRight", hides later keys, and `window_size` all but that many of
-    the rest. With `nan_to_zero`, weights that are NaN, as in a fully hidden row, count as 0.
+    the rest. The weights of a fully hidden row are NaN, or 0 with `hidden_to_zero`. With `nan_to_zero`, all
+    weights that are NaN count as 0.
     """
     for tensor, name in ((query, "the query"), (key, "the key"), (value, "the value")):
         require_rank(tensor, 4, name)
@@ -72,6 +74,7 @@ def attention(
             logit = tir.select(j <= last, logit, float("-inf"))
             if window_size is not None:
                 logit = tir.select(j > last - window_size, logit, float("-inf"))
-        return te.softmax_dot(logit, read(value, j, group, e), j, nan_to_zero).astype(query.dtype)
+        weighted = te.softmax_dot(logit, read(value, j, group, e), j, nan_to_zero, hidden_to_zero)
+        return weighted.astype(query.dtype)
 
     return te.compute((*batch, queries, heads, value.shape[3]), element, "attention")
