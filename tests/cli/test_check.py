@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import relax
 from relax import op, plugins
 from relax_frontend_onnx.comparison import difference
 from tests.frontend_onnx.harness import floats, model
@@ -57,3 +58,9 @@ def test_without_onnx_runtime(relax_command, saved, monkeypatch):
 )
 def test_what_counts_as_a_difference(ours, theirs, agrees):
     assert difference("y", np.array(ours), np.array(theirs), None).agrees is agrees
+
+
+def test_a_compiled_file_is_refused(relax_command):
+    x = relax.var("x", (2,))
+    relax.compile(relax.Function([x], x + 1)).save("model.rlx")
+    assert "give check the ONNX file" in relax_command("check model.rlx").error()

@@ -8,9 +8,8 @@ from relax.runtime import builtins
 from relax.script import ir as I
 from relax.script import relax as R
 from relax.script import tir as T
+from tests.deploy.programs import Count, Dynamic, Vector
 
-Vector = R.Tensor(("n",), "float32")
-Count = R.Tensor((), "int32")
 Flag = R.Tensor((), "bool")
 
 
@@ -137,51 +136,31 @@ def test_impure_calls_keep_their_order_and_are_never_removed(load, capsys):
     assert capsys.readouterr().out.endswith("note [0.0]\n")
 
 
-@I.ir_module
-class Loops:
-    @R.function
-    def count(i: Count, total: Vector) -> Vector:
-        if i == 0:
-            return total
-        return Loops.count(i - 1, total + 1)
-
-    @R.function
-    def depth(i: Count) -> Count:
-        if i == 0:
-            return i
-        else:
-            return Loops.depth(i - 1) + 1
-
-    @R.function
-    def is_even(i: Count) -> Flag:
-        return R.const(True) if i == 0 else Loops.is_odd(i - 1)
-
-    @R.function(private=True)
-    def is_odd(i: Count) -> Flag:
-        return R.const(False) if i == 0 else Loops.is_even(i - 1)
-
-    @R.function
-    def power(x: Vector, exponent: Count):
-        @R.function
-        def loop(i: Count, product: Vector) -> Vector:
-            if i < exponent:
-                return loop(i + 1, product * x)
-            return product
-
-        return loop(R.const(0), R.ones_like(x))
-
-
 def test_recursion_of_10000_steps(load):
-    vm = load(Loops)
+    vm = load(Dynamic)
     assert vm["count"](10_000, np.zeros(2, "f")).numpy().tolist() == [10_000] * 2
     assert vm["depth"](10_000).numpy() == 10_000
-    assert [bool(vm["is_even"](i).numpy()) for i in (10, 7)] == [True, False]
     assert vm["power"](np.float32([2, 3]), 4).numpy().tolist() == [16, 81]
-    assert vm.exe.get_global_symbols() == ["count", "depth", "is_even", "power"]
+
+
+def test_functions_that_call_each_other(load):
+    @I.ir_module
+    class Parity:
+        @R.function
+        def is_even(i: Count) -> Flag:
+            return R.const(True) if i == 0 else Parity.is_odd(i - 1)
+
+        @R.function(private=True)
+        def is_odd(i: Count) -> Flag:
+            return R.const(False) if i == 0 else Parity.is_even(i - 1)
+
+    vm = load(Parity)
+    assert [bool(vm["is_even"](i).numpy()) for i in (10, 7)] == [True, False]
+    assert vm.exe.get_global_symbols() == ["is_even"]
 
 
 def test_a_recursive_closure_that_is_inlined_twice_calls_itself(load):
-    power = Loops["power"].with_attr("Composite", "power").without_attr("global_symbol")
+    power = Dynamic["power"].with_attr("Composite", "power").without_attr("global_symbol")
     x, two, three = relax.var("x", (2,)), relax.const(2), relax.const(3)
     run = load(relax.Function([x], power(x, two) + power(x + 1, three)))["main"]
     assert run(np.float32([1, 2])).numpy().tolist() == [9, 31]

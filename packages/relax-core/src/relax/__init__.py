@@ -177,6 +177,8 @@ _HOMES = ("errors", "ir", "op", "runtime", "driver", "transform", "compat", "scr
 
 
 def __getattr__(name: str) -> typing.Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("relax-core")
     if name.isidentifier() and not name.startswith("_"):
         if importlib.util.find_spec(f"{__name__}.{name}"):
             return importlib.import_module(f"{__name__}.{name}")

@@ -6,6 +6,7 @@ Every entry module is imported on the first look-up, so a hook hands over *refer
 
 import difflib
 import functools
+import inspect
 import pkgutil
 import threading
 import warnings
@@ -13,11 +14,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeVar
 
 import pluggy
 
-from relax.errors import PluginError
+from relax.errors import InputError, PluginError
 
 __all__ = [
     "API_VERSION",
@@ -41,6 +42,7 @@ API_VERSION = 1
 hookimpl = pluggy.HookimplMarker("relax")
 _hookspec = pluggy.HookspecMarker("relax")
 
+_T = TypeVar("_T")
 _CORE = "core"
 _KINDS = ("operator", "pass", "frontend", "target", "codegen")
 _EXTRAS = {"target": ("cuda", "llvm"), "frontend": ("onnx", "torch")}
@@ -59,7 +61,22 @@ class Frontend:
 
     def load(self, source: object, **options: Any) -> Any:
         """Import `source` as an IRModule."""
-        return _resolve(self.loader, "the frontend")(source, **options)
+        return with_options(_resolve(self.loader, "the frontend"), source, options)
+
+
+def with_options(importer: Callable[..., _T], source: object, options: Mapping[str, Any]) -> _T:
+    """`importer(source, **options)`, with an error that lists its options if it lacks one of these."""
+    if options:
+        _, *parameters = inspect.signature(importer).parameters.values()
+        known = [parameter.name for parameter in parameters]
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
+            for name in (name for name in options if name not in known):
+                raise InputError(
+                    f"there is no option '{name}' for this model"
+                    f"{suggestion(name, [*known, 'target', 'specialize', 'tuning']) or '.'} "
+                    f"Its importer takes: {', '.join(known) or 'nothing'}"
+                )
+    return importer(source, **options)
 
 
 @dataclass(frozen=True)

@@ -105,8 +105,8 @@ def _export(model: torch.nn.Module, inputs: Sequence[_Declared]) -> ExportedProg
             continue
         if places:
             warnings.warn(
-                f"the model branches on whether a size is 1, at {', '.join(places)}. The compiled model takes "
-                "the branch for larger sizes even then; if that matters, use torch.cond or a fixed size",
+                f"the model branches on whether a size is 1, at {', '.join(places)}. The compiled model "
+                "takes the branch for larger sizes even then; torch.cond or a fixed size avoids that",
                 stacklevel=3,
             )
         return program

@@ -8,6 +8,7 @@ import torch
 
 from relax import ir
 from relax.errors import InputError, ModelError
+from relax.plugins import with_options
 from relax_frontend_torch.exported import from_exported_program
 from relax_frontend_torch.modules import from_pytorch
 
@@ -39,10 +40,10 @@ def load(source: Any, **options: Any) -> ir.IRModule:
     is_path = isinstance(source, str | os.PathLike)
     model = _read(os.fsdecode(source)) if is_path else source
     if isinstance(model, torch.export.ExportedProgram):
-        return from_exported_program(model, **options)
+        return with_options(from_exported_program, model, options)
     if "input_info" not in options:
         raise InputError(
             f"{source if is_path else type(source).__name__} does not record the shapes of its inputs. Give "
             'them to relax.compile, as in input_info=[(("batch", 768), "float32")], or use torch.export'
         )
-    return from_pytorch(model, **options)
+    return with_options(from_pytorch, model, options)

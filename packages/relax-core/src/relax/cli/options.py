@@ -12,6 +12,9 @@ ModelPath = Annotated[
         metavar="MODEL", readable=False, help="The model's file, such as model.onnx or model.rlx."
     ),
 ]
+SourcePath = Annotated[
+    Path, typer.Argument(metavar="MODEL", readable=False, help="The model's file, such as model.onnx.")
+]
 Target = Annotated[
     str | None,
     typer.Option(
@@ -19,7 +22,8 @@ Target = Annotated[
     ),
 ]
 Threads = Annotated[
-    int | None, typer.Option("--threads", min=1, metavar="N", help="Threads to run on. Default: all cores.")
+    int | None,
+    typer.Option("--threads", min=1, max=1024, metavar="N", help="Threads to run on. Default: all cores."),
 ]
 InputFiles = Annotated[
     list[str] | None,

@@ -53,6 +53,10 @@ def build(
     return exe
 
 
+def _as_module(source: ir.IRModule | ir.Function) -> ir.IRModule:
+    return source if isinstance(source, ir.IRModule) else ir.IRModule.from_expr(source)
+
+
 def _with_plain_entries(mod: ir.IRModule) -> ir.IRModule:
     """A fused or partitioned function is compiled where it is called, so a public one is given a caller."""
     callers = {}
@@ -83,7 +87,7 @@ def lower(
 def import_model(source: Any, **options: Any) -> ir.IRModule:
     """A path, a ModelProto or an ExportedProgram as a module, by the frontend that accepts it."""
     if isinstance(source, ir.IRModule | ir.Function):
-        return source if isinstance(source, ir.IRModule) else ir.IRModule.from_expr(source)
+        return plugins.with_options(_as_module, source, options)
     if isinstance(source, str | os.PathLike) and os.path.isfile(source) and is_saved(source):
         raise ModelError(f"{os.fspath(source)} is compiled already; relax.load and `relax run` open it")
     frontends = plugins.frontends()

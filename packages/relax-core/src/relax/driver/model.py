@@ -82,6 +82,8 @@ class Model:
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         """Like `run`, with inputs by position or keyword. A single output comes bare."""
+        if len(args) == 1 and type(args[0]) is dict and not keywords and self._expected & args[0].keys():
+            raise InputError("inputs in a dict go to model.run(inputs), or to model(**inputs)")
         if keywords or len(args) < len(self._names):
             given = dict(zip(self._names, args))
             if twice := [name for name in keywords if name in given]:

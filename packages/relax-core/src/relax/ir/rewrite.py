@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from typing import TypeGuard
 
 from relax import sym
 from relax.errors import limited_nesting
@@ -49,11 +50,19 @@ def rewrite_bindings(
         emitter.visit, emitter.substitution = None, {}
 
 
+def is_ordinary(func: object) -> TypeGuard[Function]:
+    """Whether `func` is a graph function that is lowered call by call, rather than as one kernel.
+
+    One that skips optimisation is: it must still be lowered.
+    """
+    return isinstance(func, Function) and "Primitive" not in func.attrs and "Codegen" not in func.attrs
+
+
 def rewrite_module(mod: IRModule, make_visit: Callable[[Function], Visit]) -> IRModule:
     """`rewrite_bindings` on the module's ordinary functions, with an emitter that may add kernels."""
     emitter = Emitter(mod)
     for name, func in mod.functions.items():
-        if isinstance(func, Function) and not {"Primitive", "Codegen"} & set(func.attrs):
+        if is_ordinary(func):
             emitter.functions[name] = rewrite_bindings(func, make_visit(func), emitter)
     return emitter.get()
 

@@ -14,6 +14,7 @@ from relax.lowering.storage import plan_storage
 from relax.lowering.tracing import Tracer, is_arithmetic, is_immediate, leaves
 from relax.op.core import CALL_TIR
 from relax.transform import PassContext, module_pass
+from relax.transform.passes import is_sealed
 
 MAX_DEPTH = 256
 
@@ -194,8 +195,6 @@ def fuse_ops(
     """
     fuser = _Fuser(mod, max(max_depth, 1) if fuse_opt_level else 1)
     for name, func in mod.functions.items():
-        if isinstance(func, ir.Function) and not {"Primitive", "Codegen", "SkipOptimization"} & set(
-            func.attrs
-        ):
+        if isinstance(func, ir.Function) and not is_sealed(func):
             fuser.emitter.functions[name] = fuser.function(func)
     return fuser.emitter.get()

@@ -38,7 +38,7 @@ def _span(axis: sym.Var, conditions: list[tir.Expr]) -> tuple[Dim, Dim]:
         if not isinstance(part, tir.Compare) or part.op == "!=" or tir.FROM_DATA in part.vars:
             continue
         step, rest = sym.split_linear(part.dims[0], axis) or (0, 0)
-        if step not in (1, -1) or any(var.extent is not None for var in sym.free_vars(rest)):
+        if step not in (1, -1) or not tir.is_size(rest):
             continue
         conditions[:] = [other for other in conditions if other is not part]
         zero, equal = -rest * step, int(part.op == "==")

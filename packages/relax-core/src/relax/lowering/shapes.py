@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from relax import ir, sym
 from relax.errors import CompileError
+from relax.ir.emitter import is_inline
+from relax.ir.rewrite import is_ordinary
 from relax.lowering.legalize import called_function, is_traceable, legalized
 from relax.lowering.tracing import is_concrete
 from relax.op.core import CALL_TIR
 from relax.op.definition import Operator
 from relax.transform import PassContext, module_pass
-
-_MARKS = {"Primitive", "Composite", "Codegen", "PartitionedFromPattern"}
 
 
 @module_pass(name="InlineFunctions")
@@ -20,7 +20,7 @@ def inline_functions(mod: ir.IRModule, ctx: PassContext) -> ir.IRModule:
 
     def inlinable(value: ir.Expr) -> ir.Function | None:
         func = called_function(value, mod.functions)
-        if func is None or not isinstance(value, ir.Call) or not _MARKS & set(func.attrs):
+        if func is None or not isinstance(value, ir.Call) or not is_inline(func):
             return None
         if func not in verdicts:
             verdicts[func] = "Primitive" in func.attrs and is_traceable(func)
@@ -32,8 +32,7 @@ def inline_functions(mod: ir.IRModule, ctx: PassContext) -> ir.IRModule:
         return func and ir.inline_call(emitter, func, binding.value.operands[1:])
 
     def pending(func: object) -> bool:
-        ordinary = isinstance(func, ir.Function) and not {"Primitive", "Codegen"} & set(func.attrs)
-        return ordinary and isinstance(func, ir.Function) and any(map(inlinable, ir.post_order(func)))
+        return is_ordinary(func) and any(map(inlinable, ir.post_order(func)))
 
     while any(map(pending, mod.functions.values())):  # once for each level of nesting
         mod = ir.rewrite_module(mod, lambda func: visit)

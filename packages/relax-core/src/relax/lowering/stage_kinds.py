@@ -37,10 +37,7 @@ def is_product_sum(node: tir.Expr) -> bool:
     if not isinstance(node, tir.Reduce) or node.op != "sum" or node.dtype == "bool":
         return False
     source = node.args[0]
-    fixed = all(
-        isinstance(v, sym.Var) and v.extent is None and v is not tir.FROM_DATA
-        for v in sym.free_vars(*node.dims)
-    )
+    fixed = all(map(tir.is_size, node.dims))
     return fixed and isinstance(source, tir.Prim) and source.op == "mul" and not reductions(source)
 
 

@@ -207,9 +207,7 @@ def symbols_of(tensor: Tensor) -> set[sym.Var]:
     elif isinstance(tensor, Written):
         found.update(*(expr.vars for stmt in tir.walk(tensor.loops.body) for expr in stmt.exprs()))
         found.update(*(sym.free_vars(*output.shape) for output in tensor.loops.outputs))
-    return {
-        var for var in found if isinstance(var, sym.Var) and var.extent is None and var is not tir.FROM_DATA
-    }
+    return set(filter(tir.is_size, found))
 
 
 def stages(outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -16,6 +16,7 @@ from relax.tir.expr import (  # isort: skip  (first, because it loads `ops` in a
     Value,
     as_index,
     extent_of,
+    is_size,
 )
 from relax.sym import Var, ceildiv, floordiv, floormod
 from relax.sym import Var as SizeVar
@@ -161,6 +162,7 @@ __all__ = [
     "fma",
     "identity",
     "if_then_else",
+    "is_size",
     "isfinite",
     "isinf",
     "isnan",

@@ -308,6 +308,13 @@ def values_in(dim: Dim) -> Iterator[Value]:
                     yield from values_in(arg)
 
 
+def is_size(dim: Dim | Register) -> bool:
+    """Whether `dim` is known before a kernel starts: it depends on no loop's index, no register, no data."""
+    return isinstance(dim, int) or all(
+        isinstance(var, sym.Var) and var.extent is None and var is not FROM_DATA for var in dim.vars
+    )
+
+
 def as_index(value: Any) -> Dim:
     """An integer of any kind as a symbolic integer."""
     if not isinstance(value, Expr):

@@ -58,7 +58,9 @@ def __getattr__(name: str) -> PassFactory:
     if _registry.is_known(name):
         return _registry.get_factory(name)
     hint = _plugins.suggestion(name, __dir__())
-    if not any(plugin.distribution == "relax-patterns" for plugin in _plugins.describe()):
+    if name == "Gradient":
+        hint = ". It comes with the 'nn' extra"
+    elif not any(plugin.distribution == "relax-patterns" for plugin in _plugins.describe()):
         hint = f"{hint or '.'} The graph optimisations come with the 'patterns' extra"
     raise AttributeError(f"relax.transform has no pass '{name}'{hint}")
 

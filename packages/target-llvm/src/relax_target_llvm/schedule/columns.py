@@ -36,10 +36,7 @@ def schedule_columns(builder: tir.Builder, nest: Nest, node: tir.Reduce, width: 
     shares = sym.ceildiv(tir.THREADS, sym.maximum(size_of(outer), 1))
     piece = define(b, sym.minimum(sym.ceildiv(length, shares * width), _PIECE // width), "piece") * width
     pieces = define(b, sym.ceildiv(length, sym.maximum(piece, 1)), "pieces")
-    fixed = all(
-        getattr(var, "extent", 0) is None and var is not tir.FROM_DATA for var in sym.free_vars(terms)
-    )
-    work = piece // width * (terms if fixed else _SHORT_COLUMN) * (cost(node) + 2)
+    work = piece // width * (terms if tir.is_size(terms) else _SHORT_COLUMN) * (cost(node) + 2)
     with chunked(b, size_of(outer) * pieces, work) as item, Vectors.open(b, width) as vectors:
         first, at = define(b, item % pieces * piece, "first"), spread(outer, item // pieces)
         count = define(b, sym.minimum(length - first, piece), "count")

@@ -16,10 +16,6 @@ from relax_target_llvm.schedule.rows import schedule_rows
 DTYPES = ("float32", "float64", "int32")
 
 
-def _is_size(dim: Dim | None) -> bool:
-    return dim is not None and all(var.extent is None for var in sym.free_vars(dim))
-
-
 def rows_in_place(a: tir.Expr, axes: tuple[sym.Var, ...], chunk: int, packing: int = 1) -> Rows | None:
     """The flattened operand `a` as the tile can read it, `packing` elements a step, if it can."""
     if not isinstance(a, tir.Load) or tir.FROM_DATA in a.vars:
@@ -27,7 +23,7 @@ def rows_in_place(a: tir.Expr, axes: tuple[sym.Var, ...], chunk: int, packing: i
     levels: list[tuple[Dim, Dim]] = [(1, 1)]
     for axis in reversed(axes):
         stride, (extent, inner) = sym.stride_of(a.offset, axis), levels[-1]
-        if stride is None or not _is_size(stride):
+        if stride is None or not tir.is_size(stride):
             return None
         if sym.same(stride, extent * inner):
             levels[-1] = (extent * tir.extent_of(axis), inner)

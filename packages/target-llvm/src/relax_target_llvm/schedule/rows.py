@@ -53,11 +53,7 @@ def _work(expr: tir.Expr, axes: Sequence[sym.Var], width: int) -> Dim:
     size = size_of(axes)
     total = size * (cost(expr) + 3)
     for node in reductions(expr):
-        fixed = not any(
-            getattr(var, "extent", None) is not None or var is tir.FROM_DATA
-            for var in sym.free_vars(*node.dims)
-        )
-        terms = size_of(node.axes) if fixed else 16
+        terms = size_of(node.axes) if all(map(tir.is_size, node.dims)) else 16
         total += terms * (cost(node) + 2) * (size if node.vars & set(axes) else 1)
     return total // width + 8
 
@@ -72,9 +68,7 @@ def _in_two_phases(plan: Plan, nest: Nest) -> Nest:
             and not reductions(node.args[0])
         ):
             length = node.dims[0]
-            if sym.bounds(length)[1] > 2 * _PART and all(
-                var.extent is None and var is not tir.FROM_DATA for var in sym.free_vars(length)
-            ):
+            if sym.bounds(length)[1] > 2 * _PART and tir.is_size(length):
                 part = sym.Var("part", extent=sym.ceildiv(sym.maximum(length, 0), _PART))
                 k = sym.Var("k", extent=sym.minimum(length - part * _PART, _PART))
                 results = plan.scratch([tir.extent_of(part)], node.dtype, "parts")

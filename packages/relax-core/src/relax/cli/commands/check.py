@@ -6,11 +6,13 @@ from typing import Annotated
 import typer
 
 from relax.cli import options, output, progress, session
+from relax.errors import InputError
+from relax.runtime.saving import is_saved
 from relax.runtime.values import dense
 
 
 def check(
-    model: options.ModelPath,
+    model: options.SourcePath,
     files: options.InputFiles = None,
     dims: options.Dims = None,
     seed: options.Seed = 0,
@@ -32,6 +34,8 @@ def check(
     """Compare an ONNX model's outputs with ONNX Runtime's, and name the first node that differs."""
     from relax.frontend.onnx._comparison import Comparison, reference_runtime
 
+    if is_saved(model) or model.suffix.lower() in (".pt", ".pt2"):
+        raise InputError(f"ONNX Runtime cannot run {model}; give check the ONNX file")
     reference_runtime()
     ready = session.start(
         model,

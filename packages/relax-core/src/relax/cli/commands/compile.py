@@ -12,7 +12,7 @@ from relax.cli import options, output, progress, session
 
 
 def compile(
-    model: options.ModelPath,
+    model: options.SourcePath,
     destination: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="OUT.rlx", help="Default: the model's name, in this folder."),

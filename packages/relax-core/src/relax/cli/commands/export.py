@@ -11,7 +11,7 @@ from relax.cli import options, output, progress, session
 
 
 def export(
-    model: options.ModelPath,
+    model: options.SourcePath,
     folder: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")],
     name: Annotated[
         str | None,

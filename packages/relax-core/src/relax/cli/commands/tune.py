@@ -15,7 +15,7 @@ _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def tune(
-    model: options.ModelPath,
+    model: options.SourcePath,
     budget: Annotated[str, typer.Option(metavar="TIME", help="About how long to take: 90s, 5m, 1h.")] = "60s",
     destination: Annotated[
         Path | None,

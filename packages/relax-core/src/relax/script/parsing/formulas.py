@@ -57,12 +57,6 @@ def written_by(body: tir.Body) -> list[tir.Buffer]:
     return [buffer for buffer in dict.fromkeys(listed + stored) if buffer not in local]
 
 
-def _is_size(dim: sym.Dim) -> bool:
-    return all(
-        isinstance(v, sym.Var) and v.extent is None and v is not tir.FROM_DATA for v in sym.free_vars(dim)
-    )
-
-
 class _Flattener:
     """Lists the stores of a nest. A register becomes a buffer with an element for each iteration."""
 
@@ -75,7 +69,7 @@ class _Flattener:
         for stmt in map(_merged, body):
             if isinstance(stmt, tir.Declare):
                 shape = list(map(tir.extent_of, loops))
-                if not all(map(_is_size, shape)):
+                if not all(map(tir.is_size, shape)):
                     raise _Irregular
                 buffer = tir.Buffer(shape, stmt.register.dtype, stmt.register.name)
                 self.registers[stmt.register] = tir.Load.make(buffer, loops)

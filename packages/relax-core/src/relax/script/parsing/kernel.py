@@ -84,7 +84,7 @@ class KernelParser:
 
     def named(self, name: str, like: tir.Buffer) -> tir.Buffer:
         for var in sym.free_vars(*like.shape):
-            if not isinstance(var, sym.Var) or var.extent is not None or var is tir.FROM_DATA:
+            if not tir.is_size(var):
                 raise IRError(f"the shape of '{name}' must be known before the kernel starts")
             if var.name not in self.evaluate.env:
                 self.evaluate.env[var.name] = var
