@@ -23,6 +23,7 @@ def parameters(thing):
     if isinstance(thing, relax.op.Operator):
         thing = thing.body
     try:
+        thing = thing.__init__ if isinstance(thing, type) else thing
         listed = inspect.signature(thing).parameters.values()
     except (TypeError, ValueError):
         return []

@@ -18,6 +18,7 @@ _PASSES = {
     "ConvertLayout": "layout:ConvertLayout",
     "DecomposeOpsForInference": "decompose:decompose_ops_for_inference",
     "EliminateCommonSubexpr": "common_subexpr:eliminate_common_subexpr",
+    "FakeQuantizationToInteger": "integer_products:fake_quantization_to_integer",
     "FoldScaleAxis": "scale_axis:fold_scale_axis",
     "FuseAttention": "simplify:fuse_attention",
     "QuantizeWeights": "quantize:QuantizeWeights",

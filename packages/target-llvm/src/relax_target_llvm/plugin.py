@@ -18,6 +18,8 @@ def relax_passes() -> dict[str, str]:
 @hookimpl
 def relax_pipeline(pipeline: "PipelineBuilder", target: str) -> None:
     if target == "llvm":
+        # Folding would dequantise the weights.
+        pipeline.insert_before("FoldConstant", "FakeQuantizationToInteger")
         pipeline.insert_after("SplitKernels", "ChainWindows")
 
 

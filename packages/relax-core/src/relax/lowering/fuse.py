@@ -9,6 +9,7 @@ from relax import ir, te
 from relax.ir.emitter import normal_function
 from relax.ir.expr import as_seq
 from relax.ir.types import bound_symbols
+from relax.lowering.scalars import Members, pass_varying_scalars
 from relax.lowering.stage_kinds import Kind, kind_of
 from relax.lowering.storage import plan_storage
 from relax.lowering.tracing import Tracer, is_arithmetic, is_immediate, leaves
@@ -110,36 +111,40 @@ class _Fuser:
 
     def function(self, func: ir.Function) -> ir.Function:
         calls: dict[ir.Var, ir.Call] = {}
-        origins: dict[ir.Var, tuple[str, ...]] = {}
+        groups: dict[ir.Var, Members] = {}
         absorbed: set[ir.Var] = set()
         for seq in _sequences(func.seq):
             grouping = Grouping(seq, self.emitter.functions, self.most)
             absorbed |= grouping.values.keys() - grouping.roots.keys()
             for root in grouping.roots:
-                if len(members := grouping.members(root)) > 1:
-                    origins[root] = tuple(dict.fromkeys(name for var in members for name in var.origin))
-                    calls[root] = self.fused([(var, grouping.values[var]) for var in members])
+                groups[root] = [(var, grouping.values[var]) for var in grouping.members(root)]
+        passed = pass_varying_scalars(list(groups.values()))
+        for root, members in groups.items():
+            if len(members) > 1 or not passed.isdisjoint(members[0][1].operands):
+                calls[root] = self.fused(members, passed)
         if not calls:
             return func
 
         def name_origin(emitter: ir.Emitter, binding: ir.Binding) -> ir.Expr | None:
-            if binding.var not in origins:
+            if binding.var not in calls:
                 return None
-            emitter.origin = origins[binding.var]
+            emitter.origin = tuple(
+                dict.fromkeys(name for var, _ in groups[binding.var] for name in var.origin)
+            )
             return binding.value
 
         regrouped = func.replace(body=_regrouped(func.seq, calls, absorbed))
         return ir.rewrite_bindings(regrouped, name_origin, self.emitter)
 
-    def fused(self, members: list[tuple[ir.Var, ir.Expr]]) -> ir.Call:
-        """The value of the last member, as a call of a function of them all."""
+    def fused(self, members: Members, passed: set[ir.Expr]) -> ir.Call:
+        """The value of the last member, as a call of a function of them all. `passed` are no immediates."""
         numbers: dict[ir.Expr, int] = {var: -1 - index for index, (var, _) in enumerate(members)}
         args: list[ir.Expr] = []
 
         def describe(expr: ir.Expr) -> Hashable:
             if isinstance(expr, ir.Tuple):
                 return tuple(map(describe, expr.fields))
-            if isinstance(expr, ir.Constant) and is_immediate(expr):
+            if isinstance(expr, ir.Constant) and is_immediate(expr) and expr not in passed:
                 return expr.ty, expr.data.tobytes()
             if isinstance(expr, ir.PrimValue):
                 return expr.ty, repr(expr.value)
@@ -167,7 +172,7 @@ class _Fuser:
             self.known[key] = self.define(members, args)
         return ir.Call(self.known[key], args)
 
-    def define(self, members: list[tuple[ir.Var, ir.Expr]], args: list[ir.Expr]) -> ir.GlobalVar:
+    def define(self, members: Members, args: list[ir.Expr]) -> ir.GlobalVar:
         params = [ir.Var(getattr(arg, "name_hint", f"p{index}"), arg.ty) for index, arg in enumerate(args)]
         inner = ir.Emitter(self.emitter.get())
         with inner.new_scope(params) as scope:

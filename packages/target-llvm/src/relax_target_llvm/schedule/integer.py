@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from relax import sym, tir
-from relax.lowering.nest import Contraction, size_of
+from relax.lowering.nest import Contraction, Nest, size_of
 from relax.te.evaluate import Array
 from relax_target_llvm.emit.dot_products import WEIGHTS, dot_instruction
 from relax_target_llvm.schedule.contraction import product_of, rows_copied, rows_in_place
 from relax_target_llvm.schedule.microkernel import Tile
 from relax_target_llvm.schedule.packing import pack_panels, weight_axes
 from relax_target_llvm.schedule.plan import Plan
-from relax_target_llvm.schedule.product import chunk_depth
+from relax_target_llvm.schedule.product import Rows, chunk_depth
+from relax_target_llvm.schedule.rows import schedule_rows
 
 _BYTES = ("uint8", "int8")
 
@@ -97,8 +98,21 @@ def schedule_integer(plan: Plan, contraction: Contraction, stored: str) -> None:
         value = tir.substitute(
             value, {contraction.total: contraction.total - (quantized.zero + shift) * sums[column]}
         )
-    a = plan.flatten(a)
-    rows = rows_in_place(a, depth, chunk_depth(plan, tile), tile.packing) or rows_copied(
-        plan, contraction, a, tile.packing
-    )
+    rows = _rows(plan, contraction, plan.flatten(a), tile)
     product_of(plan, contraction, tile, rows, packed, plan.flatten(value)).write(plan)
+
+
+def _rows(plan: Plan, contraction: Contraction, a: tir.Expr, tile: Tile) -> Rows:
+    """Where the tile finds `a`. A convolution's data is converted once, not once for each window."""
+    axes, chunk = contraction.node.axes, chunk_depth(plan, tile)
+    if rows := rows_in_place(a, axes, chunk, tile.packing):
+        return rows
+    loads = [node for node in tir.nodes(a) if isinstance(node, tir.Load) and axes[-1] in node.vars]
+    if len(axes) > 1 and len(loads) == 1 and rows_in_place(load := loads[0], axes, chunk, tile.packing):
+        at = sym.Var("at", extent=load.buffer.size)
+        converted = tir.substitute(a, {load: load.buffer[at]})
+        if all(var is at or tir.is_size(var) for var in converted.vars):
+            copy = plan.scratch(load.buffer.shape, a.dtype, "converted")
+            schedule_rows(plan, Nest((at,), tir.Load.make(copy, (at,)), converted))
+            rows = rows_in_place(copy[load.offset], axes, chunk, tile.packing)
+    return rows or rows_copied(plan, contraction, a, tile.packing)
