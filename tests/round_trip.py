@@ -4,6 +4,7 @@ It sees each well-formed module that is made outside a pass, and the last result
 which is the lowered module when a test compiles. `--round-trip=all` adds those between the passes.
 """
 
+import functools
 from contextlib import contextmanager
 
 import pytest
@@ -40,6 +41,7 @@ def recorded_modules(everything):
         if everything or not running:
             found[tuple(mod.functions.items())] = mod
 
+    @functools.wraps(construct)
     def noting_init(mod, *args, **kwargs):
         construct(mod, *args, **kwargs)
         if not running:

@@ -19,8 +19,11 @@ _PER_THREAD = 4
 def chunked(builder: tir.Builder, count: Dim, work: Dim, thread: sym.Var | None = None) -> Iterator[Dim]:
     """A parallel loop over `count` items of about `work` instructions each, some of them to a task."""
     count = define(builder, count, "items")
-    most = sym.minimum(count * work // _GRAIN + 1, tir.THREADS * _PER_THREAD, count)
-    tasks = define(builder, sym.minimum(most, sym.maximum(most // tir.THREADS, 1) * tir.THREADS), "tasks")
+    # Each is named, or `minimum` would search at length for a proof of which is least.
+    worthwhile = define(builder, count * define(builder, work, "work") // _GRAIN + 1, "worthwhile")
+    most = define(builder, sym.minimum(worthwhile, tir.THREADS * _PER_THREAD, count), "most")
+    even = define(builder, sym.maximum(most // tir.THREADS, 1) * tir.THREADS, "even")
+    tasks = define(builder, sym.minimum(most, even), "tasks")
     with builder.parallel([tasks], thread) as (task,):
         first, size = share(builder, count, tasks, task)
         with builder.loop(size) as item:
