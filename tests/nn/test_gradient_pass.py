@@ -156,3 +156,18 @@ def test_a_long_chain_needs_no_deep_recursion():
         return x
 
     assert len(Gradient()(program(body, []))["main_adjoint"].seq.bindings) > 2200
+
+
+@pytest.mark.parametrize("target", CPU_TARGETS)
+def test_attention_passes_nothing_back_from_a_hidden_row_but_keeps_a_nan(target):
+    mask = np.array([[False, False], [True, True]])
+    mod = program(
+        lambda bb, q, k, v: op.sum(op.nn.attention(q, k, v, mask=mask, hidden_to_zero=True)),
+        *[(1, 2, 1, 3)] * 3,
+    )
+    arrays = [RNG.normal(size=(1, 2, 1, 3)) for _ in "qkv"]
+    assert_gradients(mod, arrays, target)
+    arrays[0][0, 1, 0, 0] = np.nan
+    run = relax.VirtualMachine(relax.build(Gradient()(mod), target), relax.cpu())["main_adjoint"]
+    _, (_, of_keys, of_values) = run(*arrays)
+    assert np.isnan(of_keys.numpy()).all() and np.isnan(of_values.numpy()).all()

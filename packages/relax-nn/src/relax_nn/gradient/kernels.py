@@ -50,7 +50,9 @@ def _flattened(expr: Expr, loops: _Loops, conditions: tuple[Expr, ...] = ()) -> 
     shift = tir.ceil(_over("max", logit, axes, loops))
     power = _stored(tir.exp(logit - shift), inner)
     if expr.op != "softmax_dot":
-        power = _stored(tir.select(shift > dtypes.lowest(expr.dtype), tir.exp(logit - shift), 0), inner)
+        lowest = dtypes.lowest(expr.dtype)
+        seen = shift > lowest if expr.op == "softmax_dot_or_zero" else shift != lowest  # they differ at NaN
+        power = _stored(tir.select(seen, tir.exp(logit - shift), 0), inner)
     total = _over("sum", power, axes, loops)
     weight = _stored(tir.select(total == 0, 0, power / total), inner)
     return _over("sum", guarded(weight * others[0], conditions), axes, loops)
