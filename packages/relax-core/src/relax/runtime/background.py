@@ -22,11 +22,19 @@ class Background:
         self._pool = ThreadPoolExecutor(threads, "relax")
 
     def start(self, job: Callable[..., T], *args: Any) -> Callable[[], T]:
-        """Start `job(*args)`, and return a function that waits for its result. The job may run twice."""
+        """Start `job(*args)`, and return a function that waits for its result."""
+        turn, results = threading.Lock(), list[T]()
+
+        def once() -> T:  # a job stays in the queue even if `submit` then fails to start a thread
+            with turn:
+                if not results:
+                    results.append(job(*args))
+            return results[0]
+
         try:
-            return self._pool.submit(job, *args).result
+            return self._pool.submit(once).result
         except RuntimeError:  # the main thread has ended, or the system allows no more threads
-            result = job(*args)
+            result = once()
             return lambda: result
 
     def close(self) -> None:
