@@ -103,3 +103,10 @@ def test_layers_that_differ_in_their_scales_share_their_kernels():
         return len(model.exe.code.meta["kernels"])
 
     assert network(12) == network(6) <= 4
+
+
+def test_weights_with_a_scale_for_each_of_no_rows():
+    x, weight = relax.var("x", ("n", 0), "int8"), np.zeros((0, 5), "int8")
+    b = op.dequantize(weight, np.ones(0, "f"), np.zeros(0, "int8"), axis=0)
+    model = compiled([x], op.dequantize(x, np.float32(0.5), np.int8(1)) @ b)
+    np.testing.assert_array_equal(model(np.zeros((2, 0), "int8")), np.zeros((2, 5), "f"), strict=True)

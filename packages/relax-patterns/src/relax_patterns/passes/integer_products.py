@@ -70,7 +70,7 @@ def _weights(look: Lookup, expr: ir.Expr, outputs: int) -> tuple[Array, Array, A
         return None
     levels, scale, zero = (array for array in arrays if array is not None)
     order = list(turned.attrs.axes or range(levels.ndim)[::-1]) if turned else list(range(levels.ndim))
-    if scale.size * zero.size > 1 and (call.attrs.axis - order[outputs]) % levels.ndim:
+    if scale.size * zero.size != 1 and (call.attrs.axis - order[outputs]) % levels.ndim:
         return None
     return levels.transpose(order), zero.ravel(), scale.ravel()
 
