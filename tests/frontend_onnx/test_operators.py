@@ -51,6 +51,20 @@ def test_a_recurrent_layer_of_fixed_length(length):
     agree(proto, (floats(length, 2, 3),))
 
 
+@pytest.mark.parametrize("length", [0, "t"])
+def test_a_recurrent_layer_over_no_steps_keeps_its_state(length):
+    proto = model(
+        f"float[{length}, n, 3] x, float[1, n, 5] h",
+        "y, last",
+        'y, last = GRU<hidden_size=5>(x, w, r, "", "", h)',
+        w=floats(1, 15, 3),
+        r=floats(1, 15, 5),
+    )
+    y, last = relax.compile(proto)(floats(0, 2, 3), state := floats(1, 2, 5))
+    assert y.shape == (0, 1, 2, 5)
+    np.testing.assert_array_equal(last, state)
+
+
 @pytest.mark.parametrize(
     ("opset", "call", "weights"),
     [

@@ -111,6 +111,8 @@ def _run(
 ) -> list[Any]:
     """The outputs of all steps, and then the last state."""
     count, size = x.shape[0], state[0].shape
+    if sym.same(count, 0):
+        return [op.zeros([0, *size], state[0].dtype), *state]
 
     def steps(span: int, time: Any, *before: Any) -> list[Any]:
         """The outputs of `span` steps, and the time and the state after them."""
@@ -135,7 +137,7 @@ def _run(
         if sym.same(times, 1):
             outputs, *carried = steps(span, *carried)
             parts.append(outputs)
-        elif not sym.same(times, 0) or (span == 1 and not parts):
+        elif not sym.same(times, 0):
             outputs, *carried = control.repeat(
                 node.builder, times, partial(iteration, span), [NO_ITEMS, *carried]
             )
