@@ -113,3 +113,8 @@ def test_a_window_stays_inside_a_size_that_is_itself_a_formula():
     padded = n + sym.maximum((n + 2) // 3 * 3 - n - 1, 0)
     out, tap = sym.Var("out", extent=(padded + 1) // 3), sym.Var("tap", extent=2)
     assert sym.within(out * 3 + tap, padded)
+
+
+def test_a_remembered_result_keeps_to_the_type_of_its_arguments():
+    sym.minimum(True, 77)
+    assert type(sym.minimum(1, 77)) is int

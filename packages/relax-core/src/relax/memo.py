@@ -20,7 +20,7 @@ _clearers: list[Callable[[], None]] = []
 
 def memoized(function: F) -> F:
     """`function`, which must be pure and take hashable arguments, with its recent results remembered."""
-    cached = functools.lru_cache(_ENTRIES)(function)
+    cached = functools.lru_cache(_ENTRIES, typed=True)(function)
     _clearers.append(cached.cache_clear)
     return cast(F, cached)
 
