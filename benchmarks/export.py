@@ -27,10 +27,8 @@ class Positional(torch.nn.Module):
 
 
 def torch_module(name: str) -> torch.nn.Module:
-    """A model in `MODELS` as a float32 module, ready for inference."""
+    """A model in `MODELS` as a module, ready for inference."""
     model = MODELS[name]
-    if model.architecture is None:
-        raise NotImplementedError(f"{name} exists only as an ONNX file")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     architecture = getattr(transformers, model.architecture)
@@ -38,6 +36,10 @@ def torch_module(name: str) -> torch.nn.Module:
         network = architecture.from_pretrained(model.checkpoint, dtype=torch.float32)
     else:
         network = random_classifier(architecture, name)
+    if model.quantized:
+        quantization = torch.ao.quantization
+        per_channel = {torch.nn.Linear: quantization.per_channel_dynamic_qconfig}
+        network = quantization.quantize_dynamic(network.eval(), per_channel)
     return Positional(network, model).eval().requires_grad_(False)
 
 

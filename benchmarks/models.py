@@ -33,30 +33,30 @@ class Model:
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    architecture: str | None = None
+    architecture: str
     checkpoint: str | None = None
     published: tuple[str, str] | None = None
     exporter: Literal["dynamo", "torchscript"] = "dynamo"
     tolerance: float = 1e-4
+    quantized: bool = False
+    """Whether PyTorch runs it with its own dynamic quantisation, as it cannot read the file's."""
 
 
 _HIDDEN, _POOLED, _LOGITS = ("last_hidden_state",), ("last_hidden_state", "pooler_output"), ("logits",)
+_MINILM = (ENCODER, _HIDDEN, "BertModel", "sentence-transformers/all-MiniLM-L6-v2")
 _BERT = (ENCODER, _POOLED, "BertModel", "google-bert/bert-base-uncased")
 _GPT2 = (DECODER, _LOGITS, "GPT2LMHeadModel", "openai-community/gpt2")
 
 MODELS = {
-    "minilm": Model(
-        ENCODER,
-        _HIDDEN,
-        "BertModel",
-        "sentence-transformers/all-MiniLM-L6-v2",
-        published=("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
-    ),
+    "minilm": Model(*_MINILM, published=("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")),
     # Activations are rounded to 8 bits at run time, so a difference in the last place of a float can
     # move one by a whole step, and later layers spread that. ONNX Runtime differs from itself by 0.03
     # to 0.13 between optimisation levels, so this bound catches only gross faults.
     "minilm-int8": Model(
-        ENCODER, _HIDDEN, published=("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), tolerance=0.15
+        *_MINILM,
+        published=("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+        tolerance=0.15,
+        quantized=True,
     ),
     "bert": Model(*_BERT),
     "bert-torchscript": Model(*_BERT, exporter="torchscript"),

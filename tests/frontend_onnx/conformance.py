@@ -91,7 +91,7 @@ def table(verdicts):
         [
             "# ONNX coverage",
             "",
-            "`nox -s conformance` writes this page. It runs the installed onnx's node tests on `llvm`,",
+            "`make conformance` writes this page. It runs the installed onnx's node tests on `llvm`,",
             "apart from those that expect particular random numbers. Each has its own tolerance, except that",
             f"{len(NOISY)} of DFT, which expect a rounding error where the answer is 0, may be 1e-6 off.",
             "",
