@@ -2,6 +2,7 @@ import itertools
 import operator
 import random
 
+import numpy as np
 import pytest
 
 from relax import sym
@@ -118,3 +119,10 @@ def test_a_window_stays_inside_a_size_that_is_itself_a_formula():
 def test_a_remembered_result_keeps_to_the_type_of_its_arguments():
     sym.minimum(True, 77)
     assert type(sym.minimum(1, 77)) is int
+
+
+@pytest.mark.parametrize("name", ["minimum", "maximum", "broadcast", "floordiv", "floormod", "ceildiv"])
+def test_numpy_integers_count_as_integers(name):
+    function, n, seven = getattr(sym, name), sym.Var("n"), np.int64(7)
+    for a, b in ((seven, 2), (n, seven), (seven, n)):
+        assert sym.same(function(a, b), function(*(7 if x is seven else x for x in (a, b))))

@@ -20,6 +20,7 @@ from relax.sym.expr import (
     Opaque,
     Terms,
     Var,
+    as_dim,
     atoms_of,
     bounds,
     from_terms,
@@ -96,6 +97,7 @@ def _reduced(numerator: Dim, divisor: Dim) -> tuple[Dim, Dim, bool]:
 
 @memoized
 def floordiv(numerator: Dim, divisor: Dim) -> Dim:
+    numerator, divisor = as_dim(numerator), as_dim(divisor)
     if isinstance(divisor, int):
         if divisor == 0:
             raise ShapeError(f"{numerator} is divided by zero")
@@ -130,6 +132,7 @@ def floordiv(numerator: Dim, divisor: Dim) -> Dim:
 
 @memoized
 def floormod(numerator: Dim, divisor: Dim) -> Dim:
+    numerator, divisor = as_dim(numerator), as_dim(divisor)
     if isinstance(divisor, int):
         if divisor == 0:
             raise ShapeError(f"{numerator} is divided by zero")
@@ -165,6 +168,7 @@ def _operands(op: str, dims: Sequence[Dim]) -> list[Dim]:
 
 
 def _extreme(op: str, pick: Callable[[Any], Any], sign: int, dims: Sequence[Dim]) -> Dim:
+    dims = list(map(as_dim, dims))
     if all(isinstance(dim, int) for dim in dims):
         return pick(dims)  # type: ignore[no-any-return]
     kept: list[Dim] = []
@@ -190,7 +194,7 @@ def maximum(*dims: Dim) -> Dim:
 @memoized
 def broadcast(*dims: Dim) -> Dim:
     """The largest of `dims` that is not 1, or else 1: their common size, if they broadcast at all."""
-    kept = [dim for dim in _operands("broadcast", dims) if not same(dim, 1)]
+    kept = [dim for dim in _operands("broadcast", list(map(as_dim, dims))) if not same(dim, 1)]
     if all(isinstance(dim, int) for dim in kept):
         return max(kept, default=1)
     if len(kept) == 1:
