@@ -196,11 +196,12 @@ def _try_install(session: nox.Session, requirement: str, extras: list[str]) -> N
 def matrix(session: nox.Session) -> None:
     """Core alone, with each plugin and with all, from wheels and from git. Name some after `--`."""
     plugins = [extra for extra in _projects()["relax-core"]["optional-dependencies"] if extra != "all"]
+    url = Path.cwd().as_uri().replace("file://", "file://localhost", 1)  # pip 23 takes no URL without a host
     choices = {
         "core": ("relax-core", []),
         **{extra: (f"relax-core[{extra}]", [extra]) for extra in plugins},
         "llvm,onnx": ("relax-core[llvm,onnx]", ["llvm", "onnx"]),
-        "git": (f"relax-workspace[llvm,onnx] @ git+{Path.cwd().as_uri()}", ["llvm", "onnx"]),
+        "git": (f"relax-workspace[llvm,onnx] @ git+{url}", ["llvm", "onnx"]),
         "all": ("relax-core[all]", plugins),
     }
     if unknown := set(session.posargs) - set(choices):
