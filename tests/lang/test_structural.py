@@ -98,8 +98,9 @@ def test_json_keeps_everything(thing):
         assert [p.name_hint for p in loaded.params] == [p.name_hint for p in thing.params]
 
 
-def test_a_file_of_format_version_1_still_opens(load):
-    mod = ir.load_json(Path(__file__).with_name("saved_version_1.json").read_text())
+@pytest.mark.parametrize(("ending", "read"), [("json", ir.load_json), ("txt", script.from_source)])
+def test_a_file_of_format_version_1_still_opens(load, ending, read):
+    mod = read(Path(__file__).with_name(f"saved_version_1.{ending}").read_text())
     data = np.float32(np.arange(40).reshape(2, 20) % 7)
     scaled = (data * np.arange(20)).sum(1)
     run = load(mod)["main"]
