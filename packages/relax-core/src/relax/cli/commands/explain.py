@@ -14,7 +14,7 @@ from relax.runtime.saving import is_saved, load_module
 
 
 def explain(
-    model: options.SourcePath,
+    model: options.ModelPath,
     destination: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="OUT.html", help="Default: the model's name, in this folder."),
