@@ -141,6 +141,7 @@ def test_recursion_of_10000_steps(load):
     assert vm["count"](10_000, np.zeros(2, "f")).numpy().tolist() == [10_000] * 2
     assert vm["depth"](10_000).numpy() == 10_000
     assert vm["power"](np.float32([2, 3]), 4).numpy().tolist() == [16, 81]
+    assert vm.exe.get_global_symbols()[:4] == ["count", "depth", "power", "bound"]
 
 
 def test_functions_that_call_each_other(load):

@@ -66,16 +66,17 @@ class Frontend:
 
 def with_options(importer: Callable[..., _T], source: object, options: Mapping[str, Any]) -> _T:
     """`importer(source, **options)`, with an error that lists its options if it lacks one of these."""
-    if options:
-        _, *parameters = inspect.signature(importer).parameters.values()
-        known = [parameter.name for parameter in parameters]
-        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
-            for name in (name for name in options if name not in known):
-                raise InputError(
-                    f"there is no option '{name}' for this model"
-                    f"{suggestion(name, [*known, 'target', 'specialize', 'tuning']) or '.'} "
-                    f"Its importer takes: {', '.join(known) or 'nothing'}"
-                )
+    if not options:
+        return importer(source)
+    _, *parameters = inspect.signature(importer).parameters.values()
+    known = [parameter.name for parameter in parameters]
+    unknown = [name for name in options if name not in known]
+    if unknown and all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
+        raise InputError(
+            f"there is no option '{unknown[0]}' for this model"
+            f"{suggestion(unknown[0], [*known, 'target', 'specialize', 'tuning']) or '.'} "
+            f"Its importer takes: {', '.join(known) or 'nothing'}"
+        )
     return importer(source, **options)
 
 

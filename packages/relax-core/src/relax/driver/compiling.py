@@ -39,8 +39,7 @@ def build(
 
     `specialize` adds versions for fixed sizes, as in `[{"seq": 128}]`. `tuning` is what `relax.tune` found.
     """
-    if isinstance(mod, ir.Function):
-        mod = ir.IRModule.from_expr(mod)
+    mod = _as_module(mod)
     if not isinstance(mod, ir.IRModule):
         raise InputError(
             f"relax.build takes an IRModule, not {type(mod).__name__}; relax.compile imports models"
@@ -54,7 +53,7 @@ def build(
 
 
 def _as_module(source: ir.IRModule | ir.Function) -> ir.IRModule:
-    return source if isinstance(source, ir.IRModule) else ir.IRModule.from_expr(source)
+    return ir.IRModule.from_expr(source) if isinstance(source, ir.Function) else source
 
 
 def _with_plain_entries(mod: ir.IRModule) -> ir.IRModule:

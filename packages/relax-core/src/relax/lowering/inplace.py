@@ -6,7 +6,6 @@ Any other is computed aside and copied, so that it reads the old values to the e
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import reduce
 from operator import and_
 
@@ -20,14 +19,7 @@ from relax.lowering.tracing import kernel_call, kernel_of, kernel_scalars, shape
 from relax.op.core import fields_of
 from relax.op.inplace import CALL_TIR_INPLACE
 from relax.sym import Dim
-
-
-def _conjuncts(cond: tir.Expr) -> Iterator[tir.Expr]:
-    if isinstance(cond, tir.Prim) and cond.op == "and":
-        for part in cond.args:
-            yield from _conjuncts(part)
-    else:
-        yield cond
+from relax.tir.rewrite import conjuncts
 
 
 def _span(axis: sym.Var, conditions: list[tir.Expr]) -> tuple[Dim, Dim]:
@@ -58,7 +50,7 @@ def _changed_elements(stage: te.Computed, old: te.Tensor) -> te.Tensor | None:
     others = [node for node in tir.nodes(body) if isinstance(node, tir.Load) and node.buffer is old]
     if body.args[2] is not kept or any(load is not kept for load in others):
         return None
-    conditions = list(_conjuncts(body.args[0]))
+    conditions = conjuncts(body.args[0])
     spans = [_span(axis, conditions) for axis in stage.axes]
     lengths = [length for _, length in spans]
 

@@ -15,7 +15,7 @@ class _Entry(weakref.ref[Any]):
 
 
 class InternTable:
-    """A `WeakValueDictionary` would do, but its Python constructors took a tenth of the time to compile."""
+    """A `WeakValueDictionary` would do, but it makes each entry in Python, and a compile makes very many."""
 
     def __init__(self) -> None:
         self._live: dict[Hashable, _Entry] = {}

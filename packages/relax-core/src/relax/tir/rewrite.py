@@ -46,6 +46,13 @@ def nodes(*roots: Expr) -> Iterator[Expr]:
             stack.extend(reversed(children(expr)))
 
 
+def conjuncts(cond: Expr) -> list[Expr]:
+    """The conditions that `cond` joins with "and". One that always holds has none."""
+    if isinstance(cond, Prim) and cond.op == "and":
+        return [part for arg in cond.args for part in conjuncts(arg)]
+    return [] if cond is ops.const(True) else [cond]
+
+
 class Rewriter:
     """Rebuilds expressions from the leaves up.
 

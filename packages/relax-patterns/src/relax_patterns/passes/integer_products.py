@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relax import ir, op, sym
-from relax.op.nn.sliding import per_axis
+from relax.op.nn.sliding import both_sides, spatial_axes
 from relax.transform import PassContext, function_pass
 from relax_patterns.dpl import Match, rule
 from relax_patterns.passes.constants import Array, array_of
@@ -97,10 +97,8 @@ def integer_matmul(match: Match) -> ir.Expr | None:
 
 def _convolved(conv: ir.Call, data: _Data, weight: Any, dtype: str) -> Any:
     """`conv` of the levels, padded with their zero point, which then comes off each whole sum."""
-    rank, given = len(conv.shape) - 2, conv.attrs.padding
-    both = isinstance(given, tuple) and len(given) == 2 * rank
-    pads = given if both else per_axis(given, rank, "padding") * 2
-    levels = data.levels
+    rank, levels = len(conv.shape) - 2, data.levels
+    pads = both_sides(conv.attrs.padding, rank)
     if set(pads) != {0}:
         widths = [0, 0, 0, 0, *(width for pair in zip(pads, pads[rank:]) for width in pair)]
         levels = op.nn.pad(levels, widths, pad_value=data.zero)
@@ -115,7 +113,7 @@ def _convolved(conv: ir.Call, data: _Data, weight: Any, dtype: str) -> Any:
 @rule(call_of("nn.conv1d", "nn.conv2d", "nn.conv3d"))
 def integer_convolution(match: Match) -> ir.Expr | None:
     conv, look = match.root, match.value_of
-    attrs, space = conv.attrs, "DHW"[5 - len(conv.shape) :]
+    attrs, space = conv.attrs, spatial_axes(len(conv.shape) - 2)
     layouts = attrs.data_layout, attrs.out_layout or attrs.data_layout, attrs.kernel_layout
     if layouts != (f"NC{space}", f"NC{space}", f"OI{space}") or (data := _data(look, conv.args[0])) is None:
         return None

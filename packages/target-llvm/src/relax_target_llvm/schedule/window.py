@@ -9,13 +9,13 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterator
 from dataclasses import replace
 
 from relax import sym, tir
 from relax.lowering.nest import Contraction, Nest, size_of, spread, unconditional_nodes
 from relax.lowering.stage_kinds import cost, reductions
 from relax.sym import Dim
+from relax.tir.rewrite import conjuncts
 from relax_target_llvm.schedule.plan import Plan
 from relax_target_llvm.schedule.tasks import chunked
 from relax_target_llvm.schedule.vectors import Vectors, accumulate, adjacent, strides
@@ -61,14 +61,6 @@ def _conditions(term: tir.Expr) -> list[tir.Expr]:
     return [node.args[0] for node in lazy if not node.args[0].reads]
 
 
-def _conjuncts(cond: tir.Expr) -> Iterator[tir.Expr]:
-    if isinstance(cond, tir.Prim) and cond.op == "and":
-        for part in cond.args:
-            yield from _conjuncts(part)
-    else:
-        yield cond
-
-
 class Row:
     """One row of a window's result, in `blocks` of neighbouring pixels."""
 
@@ -76,7 +68,7 @@ class Row:
         self.b, self.nest, self.node = plan.builder, nest, node
         self.x, self.channel = nest.axes[-2:]
         self.length, term = tir.extent_of(self.x), node.args[0]
-        tests = [part for cond in _conditions(term) for part in _conjuncts(cond)]
+        tests = [part for cond in _conditions(term) for part in conjuncts(cond)]
         picks = [part.args[1] for part in tir.nodes(term) if isinstance(part, tir.Prim) and part.op == PICK]
         within_groups = [axis for axis in node.axes if any(axis in pick.vars for pick in picks)]
         last = [axis for axis in node.axes if axis not in set(within_groups)][-1:]
@@ -132,7 +124,7 @@ class Row:
         """Add one row of the window, with one test of whether all of it lies in the padding."""
         b, inner = self.b, {self.x, *self.written_out}
         cond, *_ = *_conditions(term), tir.const(True)
-        tests = [test for test in _conjuncts(cond) if test.vars and test.vars.isdisjoint(inner)]
+        tests = [test for test in conjuncts(cond) if test.vars and test.vars.isdisjoint(inner)]
         if not tests:
             self._add(term, totals)
             return

@@ -66,6 +66,13 @@ def per_axis(value: Any, rank: int, what: str) -> tuple[Any, ...]:
     return values * (rank // len(values))
 
 
+def both_sides(padding: Padding, rank: int) -> tuple[Dim, ...]:
+    """The padding before each dimension and then after each, from that, one for each, or one for all."""
+    if isinstance(padding, Sequence) and len(padding) == 2 * rank:
+        return tuple(padding)
+    return per_axis(padding, rank, "padding") * 2
+
+
 @dataclass(frozen=True)
 class Sliding:
     """Windows over the spatial dimensions of a tensor. Every field has an entry for each of them."""
@@ -79,10 +86,8 @@ class Sliding:
 
     @staticmethod
     def of(sizes: Sequence[Dim], taps: Any, strides: Sizes, padding: Padding, dilation: Sizes) -> "Sliding":
-        """`padding` is one value, one for each dimension, or all those before and then all those after."""
         rank = len(sizes)
-        both = isinstance(padding, Sequence) and len(padding) == 2 * rank
-        pads = per_axis(padding, 2 * rank, "padding") if both else per_axis(padding, rank, "padding") * 2
+        pads = both_sides(padding, rank)
         steps, gaps = per_axis(strides, rank, "strides"), per_axis(dilation, rank, "dilation")
         if min(*steps, *gaps) < 1:
             raise IRError("strides and dilation must be at least 1")

@@ -14,6 +14,7 @@ from functools import reduce
 
 from relax import sym, te, tir
 from relax.errors import IRError
+from relax.tir.rewrite import conjuncts
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
@@ -103,15 +104,9 @@ def _merged(stmt: tir.Stmt) -> tir.Stmt:
     return stmt
 
 
-def _conjuncts(cond: tir.Expr) -> list[tir.Expr]:
-    if isinstance(cond, tir.Prim) and cond.op == "and":
-        return [part for arg in cond.args for part in _conjuncts(arg)]
-    return [] if cond is tir.const(True) else [cond]
-
-
 def _hoisted(store: _Store) -> _Store:
     """A store that happens where each index of a reduction is 0, moved in front of those loops."""
-    conditions = [part for cond in store.conditions for part in _conjuncts(cond)]
+    conditions = [part for cond in store.conditions for part in conjuncts(cond)]
     spare = [var for var in store.loops if var not in store.target.vars]
     firsts = {tir.Compare.make("==", var) for var in spare} - {tir.const(True)}
     if not spare or firsts != set(conditions):

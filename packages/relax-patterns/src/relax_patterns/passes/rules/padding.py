@@ -1,7 +1,7 @@
 """Rules for explicit padding."""
 
 from relax import ir, sym
-from relax.op.nn.sliding import Layout, per_axis, spatial_axes
+from relax.op.nn.sliding import Layout, both_sides, spatial_axes
 from relax.op.nn.spatial import padding_pairs
 from relax_patterns.dpl import Match, is_op, rule, wildcard
 from relax_patterns.passes.constants import uniform_value
@@ -35,10 +35,7 @@ def pad_in_convolution(match: Match) -> ir.Expr | None:
         or not all(map(sym.nonnegative, extra))
     ):
         return None
-    given = conv.attrs.padding
-    own = (
-        given if isinstance(given, tuple) and len(given) == 2 * rank else per_axis(given, rank, "padding") * 2
-    )
+    own = both_sides(conv.attrs.padding, rank)
     return conv.replace(args=[data, conv.args[1]], padding=[a + b for a, b in zip(own, extra)])  # type: ignore[no-any-return]
 
 
