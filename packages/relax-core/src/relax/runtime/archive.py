@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from relax.runtime.memory import ALIGNMENT, pages
+from relax.runtime.memory import ALIGNMENT, faulted_in, pages
 from relax.te.evaluate import Array
 
 WEIGHTS = "weights.bin"
@@ -98,11 +98,12 @@ def _data_start(file: BinaryIO, archive: zipfile.ZipFile, entry: zipfile.ZipInfo
 
 def _filled(memory: Array, source: Any) -> Iterator[memoryview]:
     """Fill `memory` from the stream `source`, and give each chunk as soon as it is there."""
-    for offset in range(0, len(memory), _CHUNK):
-        chunk = memory[offset : offset + _CHUNK].data
-        if source.readinto(chunk) != len(chunk):
-            raise ValueError("it is cut short")
-        yield chunk
+    for part in faulted_in(memory):
+        for offset in range(0, len(part), _CHUNK):
+            chunk = part[offset : offset + _CHUNK].data
+            if source.readinto(chunk) != len(chunk):
+                raise ValueError("it is cut short")
+            yield chunk
 
 
 def read_weights(

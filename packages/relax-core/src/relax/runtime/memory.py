@@ -24,7 +24,9 @@ _HUGE_PAGE = 2 << 20
 _MAX_CHUNK = 64 << 20
 """The most bytes that are mapped ahead for weights. Up to it, each mapping is as large as all before it."""
 _MAX_FILLING_THREADS = 4
-"""The most threads that write weights while a model is compiled."""
+"""The most threads that write weights while a model is compiled or loaded."""
+_BYTES_PER_FAULTING_JOB = 4 * _HUGE_PAGE
+"""The memory that one job of `faulted_in` touches: about a millisecond, beside which a job costs little."""
 
 
 def uninitialized(shape: Sequence[int], dtype: str) -> Array:
@@ -62,6 +64,25 @@ def pages(size: int) -> Array:
             mapping.madvise(mmap.MADV_HUGEPAGE)
     start = -memory.ctypes.data % _HUGE_PAGE if slack else 0
     return memory[start : start + size]
+
+
+def _filling_threads() -> Background:
+    return Background(min(os.cpu_count() or 1, _MAX_FILLING_THREADS))
+
+
+def faulted_in(memory: Array) -> Iterator[Array]:
+    """The parts of new `memory` in order, each once other threads have touched its pages.
+
+    The system finds and clears a page when it is first written, which takes longer than to fill it.
+    """
+    step = _BYTES_PER_FAULTING_JOB
+    first, *others = (memory[start : start + step] for start in range(0, max(len(memory), 1), step))
+    with contextlib.closing(_filling_threads()) as threads:
+        waits = [threads.start(np.copyto, part[:: mmap.PAGESIZE], 0) for part in others]
+        yield first
+        for part, wait in zip(others, waits):
+            wait()
+            yield part
 
 
 class WeightStore:
@@ -110,7 +131,7 @@ class WeightStore:
     @contextlib.contextmanager
     def filling(self) -> Iterator[None]:
         """Write the arrays on other threads while the block runs. Page faults are most of that work."""
-        self._fillers = Background(min(os.cpu_count() or 1, _MAX_FILLING_THREADS))
+        self._fillers = _filling_threads()
         try:
             yield
             for wait in self._pending:
