@@ -4,5 +4,6 @@ The result is cut into *patches* of 2x2 or 4x4 outputs, each of which reads 4x4 
 says "tile", which here is the register tile.) Pixels and weights are transformed so that the convolution
 becomes a product position by position, summed over the channels, and the sums are transformed back.
 
-`choice` decides whether the method pays and is safe, `transforms` has its arithmetic, and `kernel` its loops.
+`choice` decides whether the method pays and is safe, `transforms` has its arithmetic, `patches` applies that
+to one patch, and `kernel` has the loops around it.
 """

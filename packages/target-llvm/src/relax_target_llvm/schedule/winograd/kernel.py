@@ -6,24 +6,20 @@
             for each position in a patch:
                 sums[all patches, position] = inputs[all patches, position] @ weights[panel, position]
             for each patch:
-                if it is uneven:  sums[patch] = the direct convolution of its pixels
-                result[patch] = epilogue(sums[patch], transformed back unless it is uneven)
+                sums[patch] = its sums transformed back, or if it is uneven its direct convolution
+                result[patch] = epilogue(sums[patch])
 
-`inputs` and `sums` never leave their core's cache. The transforms mix all pixels of a patch, so each output
-is rounded at the size of the largest, even one outside its own window. That is harmless only where the pixels
-are of like size. A patch with a NaN, an infinity, an outlier or a window of tiny values is *uneven*. A window
-of nothing but zeros, as after a ReLU, is no reason for that: its output is simply set to 0.
+`inputs` and `sums` never leave their core's cache. `patches` has the transforms, and says what is uneven.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from relax import sym, tir
-from relax.lowering import Contraction, size_of, spread
+from relax.lowering import Contraction, cost, size_of, spread
 from relax.sym import Dim
 from relax.te import Array
 from relax_target_llvm.ranges import even_part
@@ -31,24 +27,19 @@ from relax_target_llvm.schedule.packing import pack_panels, weight_axes
 from relax_target_llvm.schedule.plan import Plan
 from relax_target_llvm.schedule.prefetch import prefetch_along
 from relax_target_llvm.schedule.product import columns_in_panel, prefetch_stride_for
+from relax_target_llvm.schedule.vector_loops import SMALL_BODY
 from relax_target_llvm.schedule.vectors import Vectors
-from relax_target_llvm.schedule.winograd.choice import MAX_MAGNITUDE
-from relax_target_llvm.schedule.winograd.transforms import transform_pixels, transform_sums, weight_transform
-from relax_target_llvm.statements import CACHE_LINE, define
+from relax_target_llvm.schedule.winograd.patches import UNEVEN, input_routine, output_routine
+from relax_target_llvm.schedule.winograd.transforms import weight_transform
+from relax_target_llvm.statements import CACHE_LINE, Invoke, define
 from relax_target_llvm.tile.operands import Operands
 from relax_target_llvm.tile.routines import multiply
 
-_MAX_RATIO_TO_WINDOW = 64
-"""How many times a patch's largest value may exceed that of one of its windows. It multiplies the rounding
-error of the transforms, which then stays within 1e-4 of the window's largest value."""
 _MIN_PATCHES_PER_BLOCK, _MAX_PATCHES_PER_BLOCK = 24, 64
 """The limits for a block, which otherwise fills three quarters of L2. Each block reads all the weights, and
 needs about this many patches to hide that (see the cost model in `choice`). Estimates."""
 _MIN_PATCHES_PER_THREAD = 20
 """The fewest patches for which a thread reads all the weights, by the same reasoning. An estimate."""
-
-_UNEVEN = -1
-"""The state of an uneven patch. That of any other has a bit for each output whose window is all zeros."""
 
 
 def schedule_winograd(plan: Plan, contraction: Contraction, side: int) -> None:
@@ -140,92 +131,37 @@ class _Loops:
             states = b.local((self.block,), "int32", "states")
             with b.loop(count) as row:
                 b.store(offsets, row, row * self.inputs.shape[-1])
-                b.store(states, row, self._fill_inputs(vectors, row, self._patch(first + row)))
+                self._fill_inputs(row, self._patch(first + row), states[row])
             with b.loop(panels) as panel_in_band:
                 panel = first_panel + panel_in_band
                 self._multiply(panel, count, offsets)
                 with b.loop(count) as row:
-                    state = b.let(states[row])
-                    with b.when(state == _UNEVEN):
-                        self._convolve_directly(panel, row)
                     self._prefetch_outputs(self._patch(sym.minimum(first + row + 1, patches - 1)), panel)
-                    self._store_outputs(vectors, row, self._patch(first + row), panel, state)
+                    with b.when(states[row] == UNEVEN):
+                        self._convolve_directly(panel, row)
+                    with b.otherwise():
+                        self._transform_back(panel, row, states[row])
+                    self._store_outputs(vectors, row, self._patch(first + row), panel)
 
     def _patch(self, number: Dim) -> _Patch:
         image, y, x = (define(self.b, index, "at") for index in sym.unravel(number, self.grid))
         return _Patch(spread(self.images, image), y * self.side, x * self.side)
 
-    def _pixel(self, patch: _Patch, i: Dim, j: Dim, channel: Dim, inset: int = 0) -> tir.Expr:
-        """A channel of the patch's pixel (i, j), or of the nearest that lies `inset` inside the image.
-
-        A patch may reach beyond the image. Any pixel serves there, since it only reaches outputs that are
-        not stored.
-        """
-        down, across, c = self.contraction.node.axes
+    def _fill_inputs(self, row: Dim, patch: _Patch, state: tir.Expr) -> None:
+        """Fill a row of `inputs` with a patch, and the element `state` with its state."""
+        data, width = self.plan.flatten(self.contraction.a), self.tile.width
+        load = data if isinstance(data, tir.Load) else data.args[0]  # the routine widens it
+        assert isinstance(load, tir.Load)
         # A tap moves through the data as an output does, so pixel (y, x) is the first tap of output (y, x).
         # The data has two rows and columns more than the result.
-        y = sym.minimum(patch.top + i, self.height + 1 - inset)
-        x = sym.minimum(patch.left + j, self.width + 1 - inset)
-        first_tap = tir.substitute(self.plan.flatten(self.contraction.a), {**patch.image, down: 0, across: 0})
-        return tir.substitute(first_tap, {self.y: y, self.x: x, c: channel})
-
-    def _fill_inputs(self, vectors: Vectors, row: Dim, patch: _Patch) -> tir.Expr:
-        """Fill a row of `inputs` with a patch, as (position, channel), and return its state."""
-        b, span = self.b, self.span
-        along_rows = b.local((span, span, self.tile.width), "float32", "along_rows")
-        largest = b.declare(tir.const(0, "int32"), "largest", varying=True)
-        # Every window of the patch holds one of its four central pixels. So the smallest of those is a
-        # cheap lower bound for the largest value of any window.
-        middle = (self.side // 2, self.side // 2 + 1)
-        centres = {
-            (i, j): b.declare(tir.const(0, "int32"), "centre", varying=True) for i in middle for j in middle
-        }
-
-        def transform(channel: Dim) -> None:
-            with b.loop(span) as i:
-                pixels = [b.let(self._pixel(patch, i, j, channel)) for j in range(span)]
-                b.assign(largest, tir.max(tir.max(*map(_magnitude, pixels)), largest))
-                for j, value in enumerate(transform_pixels(b, self.side, pixels)):
-                    b.store(along_rows, (i, j, vectors.lane), value)
-            for position, centre in centres.items():
-                b.assign(centre, tir.max(centre, _magnitude(self._pixel(patch, *position, channel, inset=1))))
-            with b.loop(span) as across:
-                column = [along_rows[down, across, vectors.lane] for down in range(span)]
-                for down, value in enumerate(transform_pixels(b, self.side, column)):
-                    vectors.store(self.inputs[row, (down * span + across) * self.channels + channel], value)
-
-        vectors.loop(self.channels, transform)
-        of_patch, *of_centres = (_largest_of_lanes(b, each) for each in (largest, *centres.values()))
-        state = b.declare(tir.const(0, "int32"), "state")
-        with b.when(_dwarfs(of_patch, of_centres)):  # only then are the windows looked at one by one
-            b.assign(state, self._state_by_windows(vectors, patch, of_patch))
-        with b.when(state == _UNEVEN), b.grid((span, span)) as (i, j):
-
-            def copy(channel: Dim) -> None:
-                place = self.inputs[row, (i * span + j) * self.channels + channel]
-                vectors.store(place, self._pixel(patch, i, j, channel))
-
-            vectors.loop(self.channels, copy)
-        return state
-
-    def _state_by_windows(self, vectors: Vectors, patch: _Patch, of_patch: tir.Expr) -> tir.Expr:
-        """The state of a patch whose largest magnitude is `of_patch`, from that of each window."""
-        b, side, zero = self.b, self.side, tir.const(0, "int32")
-        pixels = b.local((self.span, self.span, self.tile.width), "int32", "magnitudes")
-        with b.grid((self.span, self.span)) as (i, j):
-            largest = b.declare(zero, "largest", varying=True)
-            vectors.loop(
-                self.channels,
-                lambda c: b.assign(largest, tir.max(largest, _magnitude(self._pixel(patch, i, j, c)))),
-            )
-            b.store(pixels, (i, j, vectors.lane), largest)
-        empty_windows, smallest = b.declare(zero, "empty"), b.declare(of_patch, "smallest")
-        with b.grid((side, side)) as (y, x):
-            window = [pixels[y + down, x + across, vectors.lane] for down in range(3) for across in range(3)]
-            of_window = _largest_of_lanes(b, tir.max(*window))
-            b.assign(empty_windows, empty_windows | tir.select(of_window == 0, _bit(y * side + x), 0))
-            b.assign(smallest, tir.select(of_window == 0, smallest, tir.min(smallest, of_window)))
-        return tir.select(_dwarfs(of_patch, [smallest]), _UNEVEN, empty_windows)
+        corner = {**patch.image, self.y: patch.top, self.x: patch.left}
+        first = tir.substitute(load, corner | dict.fromkeys(self.contraction.node.axes, 0))
+        down, across = (sym.stride_of(load.offset, axis) for axis in (self.y, self.x))
+        assert down is not None and across is not None
+        ends = self.height + 1 - patch.top, self.width + 1 - patch.left
+        routine = input_routine(self.side, load.dtype, width, self.channels % width)
+        places = first, self.inputs[row, 0], state
+        self.b.emit(Invoke(routine, places, (down, across, *ends, self.channels // width)))
 
     def _multiply(self, panel: Dim, patches: Dim, offsets: tir.Buffer) -> None:
         """Fill `sums`, as (patch, position, filter), by one small matmul for each position."""
@@ -275,55 +211,25 @@ class _Loops:
             output = {**patch.image, self.y: patch.top + i, self.x: patch.left + j}
             prefetch_along(self.b, self.place, self.value, output, self.filter, panel * columns, columns)
 
-    def _store_outputs(self, vectors: Vectors, row: Dim, patch: _Patch, panel: Dim, state: tir.Expr) -> None:
-        """Transform a row of `sums` back, and run the epilogue on the outputs that lie in the image."""
-        b, span, side, columns = self.b, self.span, self.side, self.tile.columns
-        along_columns = b.local((side, span, self.tile.width), "float32", "along_columns")
-        is_never_cut = sym.same(self.width % side, 0)
+    def _transform_back(self, panel: Dim, row: Dim, state: tir.Expr) -> None:
+        """Replace a row of `sums` by the outputs of its even patch, as (output, filter)."""
+        tile = self.tile
+        vectors = sym.ceildiv(columns_in_panel(self.b, self.filters, panel, tile), tile.width)
+        routine = output_routine(self.side, tile.width, tile.columns)
+        self.b.emit(Invoke(routine, (self.sums[row, 0], state), (vectors,)))
 
-        def finish(column: Dim) -> None:
-            with b.loop(span) as j:
-                sums = [self.sums[row, (i * span + j) * columns + column] for i in range(span)]
-                for i, value in enumerate(transform_sums(b, side, sums)):
-                    b.store(along_columns, (i, j, vectors.lane), value)
-            with b.loop(sym.minimum(self.height - patch.top, side)) as down:
-                line = [along_columns[down, j, vectors.lane] for j in range(span)]
-                totals = [b.declare(value) for value in transform_sums(b, side, line)]
-                # An uneven patch is transformed in vain, so that both kinds share one copy of the epilogue.
-                with b.when(state != 0):
-                    for across, total in enumerate(totals):
-                        number = down * side + across
-                        unless_empty = tir.select((state & _bit(number)) != 0, 0, total)
-                        direct = self.sums[row, number * columns + column]
-                        b.assign(total, tir.select(state == _UNEVEN, direct, unless_empty))
-                for across, total in enumerate(totals):
-                    output = {
-                        self.y: patch.top + down,
-                        self.x: patch.left + across,
-                        self.filter: panel * columns + column,
-                    }
-                    at = tir.Rewriter({**patch.image, **output, self.contraction.total: total})
-                    with b.when(is_never_cut or patch.left + across < self.width):
-                        vectors.store(at(self.place), at(self.value))
+    def _store_outputs(self, vectors: Vectors, row: Dim, patch: _Patch, panel: Dim) -> None:
+        """Run the epilogue on those outputs in a row of `sums` that lie in the image."""
+        b, side, columns = self.b, self.side, self.tile.columns
+        inside = sym.minimum(self.height - patch.top, side), sym.minimum(self.width - patch.left, side)
+        used = columns_in_panel(b, self.filters, panel, self.tile)
+        with b.grid(inside) as (down, across):
+            at = tir.Rewriter({**patch.image, self.y: patch.top + down, self.x: patch.left + across})
+            place, value = at(self.place), at(self.value)
 
-        vectors.loop(columns_in_panel(b, self.filters, panel, self.tile), finish)
+            def store(column: Dim) -> None:
+                total = self.sums[row, (down * side + across) * columns + column]
+                at = tir.Rewriter({self.filter: panel * columns + column, self.contraction.total: total})
+                vectors.store(at(place), at(value))
 
-
-def _magnitude(value: tir.Expr) -> tir.Expr:
-    """The bits of `abs(value)` as an integer. They are in the order of the values, with NaN the highest."""
-    return tir.as_expr(tir.reinterpret(value, "int32") & 0x7FFFFFFF)
-
-
-def _largest_of_lanes(b: tir.Builder, magnitudes: tir.Expr) -> tir.Expr:
-    return b.declare(tir.across_lanes("max", magnitudes), varying=False)
-
-
-def _dwarfs(largest: tir.Expr, others: Iterable[tir.Expr]) -> tir.Expr:
-    """Whether the magnitude `largest` is out of range, a NaN, or far above one of `others`."""
-    smallest = tir.reinterpret(tir.min(*others), "float32")
-    limit = tir.min(smallest * _MAX_RATIO_TO_WINDOW, MAX_MAGNITUDE)
-    return tir.as_expr(~(tir.reinterpret(largest, "float32") <= limit))  # `>` would miss a NaN
-
-
-def _bit(number: Dim) -> tir.Expr:
-    return tir.as_expr(tir.const(1, "int32") << tir.cast(number, "int32"))
+            vectors.loop(used, store, cost(value) + SMALL_BODY)
