@@ -52,13 +52,15 @@ def all_schedules():
 def test_every_valid_value_gives_the_same_answer(turn):
     (mod, inputs), target = all_schedules(), relax.Target("llvm")
     lowered = lower(mod, target, None, ())
-    assemble(lowered, target, survey := Survey())
+    assemble(lowered, target.new_backend(), survey := Survey())
     assert sorted(map(len, survey.parameters.values()))[-3:] == [1, 4, 5]
     choices = {
         key: Choice({name: values[turn % len(values)] for name, values in parameters.items()})
         for key, parameters in survey.parameters.items()
     }
-    model = relax.Model(assemble(lowered, target, Tuned(relax.TuningRecord(survey.machine, choices))))
+    model = relax.Model(
+        assemble(lowered, target.new_backend(), Tuned(relax.TuningRecord(survey.machine, choices)))
+    )
     for actual, expected in zip(model.run(inputs), relax.compile(mod, "numpy").run(inputs)):
         assert np.linalg.norm(actual - expected) < 1e-5 * np.linalg.norm(expected)
 

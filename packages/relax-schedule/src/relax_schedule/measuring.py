@@ -63,7 +63,7 @@ class _Build:
     """The model under one record, with inputs of its own, which it may overwrite."""
 
     def __init__(self, mod: ir.IRModule, target: Target, tuned: Tuned, inputs: Mapping[str, Any]) -> None:
-        self.model, self._keys = Model(assemble(mod, target, tuned)), tuned.keys
+        self.model, self._keys = Model(assemble(mod, target.new_backend(), tuned)), tuned.keys
         self._inputs = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in inputs.items()}
         self.outputs = [np.copy(y) if isinstance(y, np.ndarray) else y for y in self.model.run(self._inputs)]
 

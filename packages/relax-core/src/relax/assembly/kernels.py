@@ -11,7 +11,7 @@ from typing import TypeAlias
 from relax import host, ir, sym, te
 from relax.op import memory
 from relax.profiling.work import work_of
-from relax.runtime import Backend, Launch, Target, WeightStore
+from relax.runtime import Backend, Launch
 from relax.runtime.memory import array_identity
 from relax.sym import Dim
 from relax.te.evaluate import Array
@@ -30,9 +30,8 @@ class Call:
 
 
 class Kernels:
-    def __init__(self, mod: ir.IRModule, target: Target, add_kernel: AddKernel | None) -> None:
-        self.mod, self.weights = mod, WeightStore()
-        self.backend = backend = target.backend(target, self.weights)
+    def __init__(self, mod: ir.IRModule, backend: Backend, add_kernel: AddKernel | None) -> None:
+        self.mod, self.backend = mod, backend
         self.constants: list[Array] = []
         self._add_kernel = functools.partial(add_kernel, backend) if add_kernel else backend.add_kernel
         self._numbers: dict[object, tuple[int, Array]] = {}
@@ -44,7 +43,7 @@ class Kernels:
         key = array_identity(array)
         if key not in self._numbers:
             self._numbers[key] = len(self.constants), array  # an identity holds only while its array is alive
-            self.constants.append(self.weights.own(array))
+            self.constants.append(self.backend.weights.own(array))
         return host.Weight(self._numbers[key][0])
 
     def _without_names(self, func: te.PrimFunc) -> tuple[te.PrimFunc, Sequence[sym.Var]]:

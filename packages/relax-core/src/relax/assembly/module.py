@@ -7,13 +7,13 @@ from relax.assembly.kernels import AddKernel as AddKernel
 from relax.assembly.kernels import Kernels
 from relax.assembly.routines import RoutineWriter
 from relax.host import Routine
-from relax.runtime import Executable, Target, drop_pages
+from relax.runtime import Backend, Executable, drop_pages
 from relax.runtime.background import quick_switches
 
 
-def assemble(mod: ir.IRModule, target: Target, add_kernel: AddKernel | None = None) -> Executable:
-    """The executable for a module that has been through `StaticPlanBlockMemory`."""
-    kernels, routines = Kernels(mod, target, add_kernel), dict[str, Routine]()
+def assemble(mod: ir.IRModule, backend: Backend, add_kernel: AddKernel | None = None) -> Executable:
+    """The executable for a module that has been through `StaticPlanBlockMemory`. `backend` must be new."""
+    kernels, routines = Kernels(mod, backend, add_kernel), dict[str, Routine]()
     graphs = {name: func for name, func in mod.functions.items() if isinstance(func, ir.Function)}
     # To the passes a specialised version is an entry point, but callers reach it through its function alone.
     versions = {version for func in graphs.values() for version, _ in func.attrs.get("versions", ())}
@@ -22,9 +22,9 @@ def assemble(mod: ir.IRModule, target: Target, add_kernel: AddKernel | None = No
         x for func in graphs.values() for x in ir.post_order(func) if isinstance(x, ir.Constant)
     ):
         drop_pages(constant.data)  # what the passes looked at would stay in memory until its turn came
-    with quick_switches(), kernels.weights.filling():
+    with quick_switches(), backend.weights.filling():
         kernels.show_shared_constants(graphs.values())
         for name, func in graphs.items():
             routines[name] = RoutineWriter(kernels, routines, name).write(func, [], name in public)
-        kernels.backend.add_routines(routines, kernels.constants)
-        return Executable(str(target), routines, kernels.constants, kernels.backend.finish())
+        backend.add_routines(routines, kernels.constants)
+        return Executable(str(backend.target), routines, kernels.constants, backend.finish())

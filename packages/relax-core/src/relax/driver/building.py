@@ -66,10 +66,11 @@ def build(
     chosen = Target(target)
     record = None if tuning is None else TuningRecord.of(tuning)
     pipeline = pipeline or relax_pipeline
+    backend = chosen.new_backend()  # it can do what does not depend on the model while the passes run
     with chosen:  # for the passes that ask for the current target
         pipeline = get_pipeline(pipeline) if isinstance(pipeline, str) else pipeline
         lowered = lower(mod, chosen, pipeline, specialize, Precision(precision, calibration, keep_wide))
-    return assemble(lowered, chosen) if record is None else assemble_tuned(lowered, chosen, record)
+    return assemble(lowered, backend) if record is None else assemble_tuned(lowered, backend, record)
 
 
 def _with_caller(name: str, kernel: te.PrimFunc) -> ir.IRModule:

@@ -15,7 +15,7 @@ from relax import ir, te
 from relax.assembly import assemble
 from relax.errors import InputError, ModelError, ScheduleError, TuningWarning
 from relax.plugins import suggestion
-from relax.runtime import Backend, Executable, Launch, Target
+from relax.runtime import Backend, Executable, Launch
 from relax.runtime.files import replacing
 from relax.te.evaluate import Array
 
@@ -201,8 +201,8 @@ def _check(settings: Settings, parameters: Mapping[str, Sequence[int]], where: s
             raise ModelError(f"{where} cannot have {name} = {value!r}. The valid values are: {valid}")
 
 
-def assemble_tuned(mod: ir.IRModule, target: Target, record: TuningRecord) -> Executable:
-    exe = assemble(mod, target, tuned := Tuned(record))
+def assemble_tuned(mod: ir.IRModule, backend: Backend, record: TuningRecord) -> Executable:
+    exe = assemble(mod, backend, tuned := Tuned(record))
     problem = None
     if tuned.machine not in (None, record.machine):
         problem = f"is for '{record.machine}', but this is '{tuned.machine}'; it is ignored"

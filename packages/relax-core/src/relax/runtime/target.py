@@ -104,6 +104,10 @@ class Target:
             raise InputError(f"a list of targets names one kind with different options, not {given!r}")
         return targets
 
+    def new_backend(self) -> Backend:
+        """A backend that is ready for the kernels of one module."""
+        return self.backend(self, WeightStore())
+
     @property
     def kind(self) -> Target:
         """TVM asks for `target.kind.name`."""
