@@ -26,7 +26,7 @@ def real_gpu(request):
         (pytest.fail if request.config.option.markexpr == "gpu" else pytest.skip)(missing_gpu())
     yield Bench()
     try:
-        with (driver := cupy_driver.connect(0)).turn():
+        with (driver := cupy_driver.connect(0)).exclusive():
             driver.wait()
     except DeviceError:
         if "PYTEST_XDIST_WORKER" in os.environ:

@@ -66,7 +66,7 @@ def stream(handle):
 
 def test_launches_and_graphs_go_to_the_callers_stream(cuda):
     driver = cupy_driver.connect(1)
-    with driver.turn():
+    with driver.exclusive():
         (functions,) = driver.load([Module("", b"image", {"small": 100, "large": 60000})])
         call = Call(functions["large"], 5, 128, 60000, [1, 2])
         driver.launch([call])
@@ -83,17 +83,17 @@ def test_launches_and_graphs_go_to_the_callers_stream(cuda):
     assert cuda.runtime.setDevice.mock_calls == [mock.call(1), mock.call(0)]
 
 
-def test_a_turn_follows_the_last_and_keeps_its_tensors_until_it_is_done(cuda):
+def test_a_section_follows_the_last_and_keeps_its_tensors_until_it_is_done(cuda):
     driver, kept = cupy_driver.connect(0), []
     unheld = sys.getrefcount(kept)
-    with driver.turn(kept):
+    with driver.exclusive(kept):
         pass
     cuda.get_current_stream.return_value = second = stream(9)
-    with driver.turn():
+    with driver.exclusive():
         (event,) = second.wait_event.call_args.args
     assert sys.getrefcount(kept) > unheld
     event.done = True
-    with driver.turn():
+    with driver.exclusive():
         assert sys.getrefcount(kept) == unheld
 
 
@@ -117,7 +117,7 @@ def borrowed(monkeypatch, function, contiguous=True, address=4096):
 def test_the_array_interface_is_safe_from_its_own_stream(cuda, monkeypatch, producer, copied):
     borrowed(monkeypatch, "asarray")
     driver = cupy_driver.connect(0)
-    with driver.turn():
+    with driver.exclusive():
         assert driver.borrow(SimpleNamespace(__cuda_array_interface__={"stream": producer}))[3] == copied
     assert driver._foreign(21).wait_event.called == copied
 
@@ -134,7 +134,7 @@ def test_work_is_ordered_with_the_stream_of_pytorch(cuda, monkeypatch, cupys, ch
     cuda.get_current_stream.return_value = own = stream(cupys)
     driver = cupy_driver.connect(0)
     used, other = (own, driver._foreign(21))[:: 1 if chosen == cupys else -1]
-    with driver.turn():
+    with driver.exclusive():
         used.wait_event.assert_called_once()
         driver.launch([Call(mock.Mock(), 1, 1, 0, [])])
         other.wait_event.assert_not_called()
@@ -146,13 +146,13 @@ def test_a_callers_capture_meets_no_event_and_no_other_stream(cuda, monkeypatch)
     monkeypatch.setattr(cupy_driver, "_driver_library", library := mock.Mock())
     cuda.get_current_stream.return_value = legacy = stream(0)
     driver = cupy_driver.connect(0)
-    with driver.turn():
+    with driver.exclusive():
         pass
     under_torch_stream(monkeypatch, 21)
     capturing = driver._foreign(21)
     capturing.is_capturing.return_value = True
     legacy.reset_mock()
-    with driver.turn(), pytest.raises(DeviceError, match="once before the capture"):
+    with driver.exclusive(), pytest.raises(DeviceError, match="once before the capture"):
         driver.write(4096, np.zeros(1))
     assert legacy.mock_calls == capturing.record.mock_calls == capturing.wait_event.mock_calls == []
     assert library().cuThreadExchangeStreamCaptureMode.call_count == 2

@@ -37,7 +37,7 @@ def in_a_warp(body, given, count):
     if driver.arch < 80:
         pytest.skip("these instructions need sm_80")
     (code,) = nvrtc.compile_kernels(nvrtc.prelude(), [text], driver.arch)
-    with driver.turn():
+    with driver.exclusive():
         (functions,) = driver.load([Module(nvrtc.prelude() + text, code.cubin, {"probe": 512})])
         source, result = (
             DeviceTensor.uploaded(driver, given),

@@ -1,11 +1,11 @@
-"""Large products by `wgmma` and the copy engine, and the trial that they must pass first."""
+"""Large products by `wgmma` and TMA, and the self-test that they must pass first."""
 
 import numpy as np
 import pytest
 
 import relax
 from relax import op
-from relax_target_cuda import nvrtc, trial
+from relax_target_cuda import nvrtc, self_test
 from tests.cuda.emulator import Fault
 from tests.cuda.harness import agree, noise, sampled
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*differs from mma.sync")
 
 @pytest.fixture
 def trusted(monkeypatch):
-    monkeypatch.setattr(trial, "agrees", lambda device, form: True)
+    monkeypatch.setattr(self_test, "agrees", lambda device, form: True)
 
 
 def plain(gpu):
@@ -46,6 +46,15 @@ def test_weights_along_the_depth_with_an_epilogue(gpu, dtype, trusted):
         gpu.assert_ran(*phases)
 
 
+@pytest.mark.parametrize(("gpu", "shape"), sampled([(513, 263, 515)]), indirect=["gpu"])
+def test_odd_sizes_are_padded_for_tma(gpu, shape, trusted):
+    a, b = noise(shape[:2], "float16"), noise(shape[1:], "float16")
+    if gpu.target != "cuda":
+        gpu.settings.update(fast=True, orders=(True,))
+    agree(gpu.compile(op.matmul, a.shape, b.shape, dtype="float16", options=ONE), np.matmul, a, b)
+    gpu.assert_ran("map", "map", "maps", "hopper")
+
+
 @pytest.mark.slow
 def test_a_later_gpu_takes_the_other_path(emulator):
     emulator.settings["arch"] = 100
@@ -55,8 +64,8 @@ def test_a_later_gpu_takes_the_other_path(emulator):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_broken", [False, True])
-def test_it_steps_aside_if_its_trial_fails(emulator, is_broken):
-    trial.agrees.cache_clear()
+def test_it_steps_aside_if_its_self_test_fails(emulator, is_broken):
+    self_test.agrees.cache_clear()
     emulator.settings.update(fast=True, orders=(True,))
     if is_broken:
         emulator.settings["edit"] = lambda source: source.replace(
@@ -67,7 +76,7 @@ def test_it_steps_aside_if_its_trial_fails(emulator, is_broken):
     else:
         check(plain(emulator))
     emulator.assert_ran(*["large"] if is_broken else ["maps", "hopper"])
-    trial.agrees.cache_clear()
+    self_test.agrees.cache_clear()
 
 
 @pytest.mark.slow
@@ -84,7 +93,7 @@ def test_the_emulator_finds_a_broken_pipeline(emulator, trusted, old, new, error
 @pytest.mark.parametrize(
     "form", [f"wgmma_{t}<{flag}>" for t in ("float16", "bfloat16") for flag in ("true", "false")]
 )
-def test_the_trial_passes_on_a_card(real_gpu, form):
+def test_the_self_test_passes_on_a_card(real_gpu, form):
     if plain(real_gpu).exe.code.meta["arch"] != 90:
         pytest.skip("this GPU is not a Hopper")
-    assert trial.agrees(0, form)
+    assert self_test.agrees(0, form)

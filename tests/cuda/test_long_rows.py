@@ -1,12 +1,10 @@
-"""Sorts and running sums of one long row, and the version of a kernel for aligned rows."""
+"""Sorts and scans of a few long rows."""
 
 import numpy as np
 import pytest
 
 from relax import op
-from relax.op import nn
-from relax.testing import references
-from tests.cuda.harness import agree, noise, sampled
+from tests.cuda.harness import noise, sampled
 
 
 def with_ties(shape):
@@ -44,8 +42,36 @@ def test_a_long_running_sum(gpu, backwards):
         gpu.assert_ran(*["parallel"] * launches)
 
 
-def test_rows_of_a_symbolic_length_are_read_as_vectors_when_they_can_be(gpu):
-    model = gpu.compile(nn.softmax, (3, "n"))
-    for length in (24, 23, 4, 1):
-        agree(model, references.softmax, noise((3, length)))
-    assert "copy<4>" in model.exe.source()
+@pytest.mark.parametrize(("gpu", "dtype"), sampled(["float32", "float64", "int64"], 3), indirect=["gpu"])
+def test_a_long_running_product(gpu, dtype):
+    model = gpu.compile(lambda x: op.cumprod(x, 1), (2, "n"), dtype=dtype)
+    x = noise((2, 128 * 129 + 1), dtype)
+    x = x | 1 if dtype == "int64" else np.copysign(1 + x / 16, x)  # odd numbers never wrap to 0
+    expected = x.cumprod(1) if dtype == "int64" else x.astype(float).cumprod(1)
+    np.testing.assert_allclose(model(x), expected, rtol=0 if dtype == "int64" else 1e-5)
+    gpu.assert_ran(*["parallel"] * 5)
+
+
+@pytest.mark.parametrize(("gpu", "dtype"), sampled(["float32", "float64"], 2), indirect=["gpu"])
+def test_a_running_product_survives_a_chunk_whose_own_product_is_out_of_range(gpu, dtype):
+    big = np.finfo(dtype).max ** 0.75
+    x = np.ones((5, 400), dtype)
+    x[0, 0], x[0, 1:] = 0, big
+    x[1, [0, 130, 131]] = 1 / big, big, big
+    x[2, [0, 130, 131]] = -big, 1 / big, 1 / big
+    x[3, 140], x[4, 140] = np.inf, np.nan
+    actual = gpu.compile(lambda x: op.cumprod(x, 1), (5, "n"), dtype=dtype)(x)
+    np.testing.assert_allclose(actual, x.cumprod(1), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("gpu", "axis"), sampled([1, None], 2), indirect=["gpu"])
+def test_the_median_of_a_long_row(gpu, axis):
+    model, x = gpu.compile(lambda x: op.median(x, axis), (2, "n")), noise((2, 300))
+    if axis is None:
+        assert model(x) == np.sort(x, None)[299]
+    else:
+        x[1, 7] = np.nan
+        values, positions = model(x)
+        np.testing.assert_array_equal(values, [np.sort(x[0])[149], np.nan])
+        np.testing.assert_array_equal(positions, [np.argsort(x[0])[149], 7])
+    assert gpu.target == "cuda" or sum("parallel" in name for name in gpu.device.launched) == 3

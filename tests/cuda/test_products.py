@@ -144,7 +144,7 @@ def test_causal_attention_with_shared_keys(gpu, dtype):
             noise((1, m, 2, 24), dtype, 2),
         )
         agree(model, lambda *x: attended(*x, hidden), *arrays)
-        gpu.assert_ran(*["attention"] if n > 4 else ["spans", "map"])
+        gpu.assert_ran(*["attention"] if n > 4 else ["splits", "map"])
     assert ("mma.sync" in model.exe.source("assembly")) == (dtype == "float16")
 
 

@@ -95,7 +95,7 @@ def test_a_result_can_be_the_next_input_without_leaving_the_device(emulator):
 
 def foreign(emulator, model, shape, dtype, index=0):
     """A stand-in for another library's tensor on the GPU."""
-    with model.vm.runner.driver.turn():
+    with model.vm.runner.driver.exclusive():
         memory = emulator.device.allocate(int(np.prod(shape)) * np.dtype(dtype).itemsize)
     return SimpleNamespace(
         memory=memory, shape=shape, dtype=np.dtype(dtype), __dlpack_device__=lambda: (2, index)
@@ -207,7 +207,7 @@ def test_a_large_product_of_small_indices_does_not_wrap(gpu):
 
 def test_the_wide_build_and_launches_past_the_limit_of_a_grid(gpu, monkeypatch):
     monkeypatch.setattr(program, "NARROW_LIMIT", 0)
-    monkeypatch.setattr(program, "MOST_BLOCKS", 2)
+    monkeypatch.setattr(program, "MAX_BLOCKS", 2)
     model = gpu.compile(lambda x, y: nn.softmax(x @ y), (9, 8), (8, 130))
     agree(model, lambda x, y: references.softmax(x @ y), noise((9, 8)), noise((8, 130)))
     gpu.assert_ran(*["small"] * 3, *["rows"] * 2)

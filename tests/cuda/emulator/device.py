@@ -64,19 +64,19 @@ class EmulatedGPU:
         self.counts = Counter()
         self.launched, self.modules = [], []
         self._buffers = {}
-        self._turns = 0
+        self._sections = 0
 
     @contextlib.contextmanager
-    def turn(self, keep=None):
+    def exclusive(self, keep=None):
         with LOCK:
-            self._turns += 1
+            self._sections += 1
             try:
                 yield
             finally:
-                self._turns -= 1
+                self._sections -= 1
 
     def _count(self, action):
-        assert self._turns, f"{action} outside a turn"
+        assert self._sections, f"{action} outside `exclusive`"
         self.counts[action] += 1
 
     def load(self, modules):

@@ -1,4 +1,4 @@
-// Hopper's copy engine, barriers and wgmma, built after machine.cpp. Work in the background is done as late
+// Hopper's TMA, barriers and wgmma, built after machine.cpp. Work in the background is done as late
 // as is allowed: a tile arrives when its barrier is waited for, and a product reads its operands when it is.
 
 namespace {

@@ -14,6 +14,7 @@ def _is_zero(expr: tir.Expr) -> bool:
 
 
 def _only_widens(stage: te.Computed) -> bool:
+    """Whether `stage` only casts a tensor from 8 or 16 bits to 32."""
     source = unwidened(stage.body)
     return source is not stage.body and isinstance(source, tir.Load)
 
@@ -25,8 +26,7 @@ class GPUFusion(FusionPolicy):
         return _only_widens(stage)
 
     def feeds_contraction(self, stage: te.Computed) -> bool:
-        """A CPU reads each element of an operand many times. A GPU reads a tile once, into shared memory,
-        and the copy instruction itself fills in zeros."""
+        """Widening and padding with zeros are free, since `cp.async` itself fills in zeros."""
         if kind_of(stage) is not Kind.SELECTION:
             return _only_widens(stage)
         _, inside, outside = stage.body.args

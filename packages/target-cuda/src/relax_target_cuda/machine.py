@@ -17,22 +17,25 @@ _MULTIPROCESSORS = {75: 40, 80: 108, 86: 82, 89: 128, 90: 132}
 
 @dataclass(frozen=True)
 class Machine:
+    """`arch` is the generation, such as 90 for sm_90. `tf32` is whether float32 may use the tensor cores."""
+
     arch: int
     multiprocessors: int
     tf32: bool
 
     @property
     def has_mma(self) -> bool:
+        """Whether it has the forms of `mma.sync` that the schedules use."""
         return self.arch >= 80
 
     @property
     def has_wgmma(self) -> bool:
-        """Earlier compilers than that of CUDA 12.8 write the strides of a tensor map wrongly."""
-        return self.arch == 90 and nvrtc.version() >= (12, 8)
+        """Whether to use `wgmma` and TMA. Compilers before CUDA 12.8 may get a tensor map's strides wrong."""
+        return self.arch == nvrtc.HOPPER and nvrtc.version() >= (12, 8)
 
     @property
     def shared_bytes(self) -> int:
-        """What a block may use here and on every later GPU, which the code must run on too."""
+        """The shared memory that a block may use here and on every later GPU, which must run the code too."""
         return (99 if self.arch >= 80 else 64) << 10
 
 

@@ -17,9 +17,12 @@ from relax.errors import CompileError, PluginError
 from relax.runtime import cached
 from relax_target_cuda.library import INSTALL, load_cupy
 
-# Contraction would make `x * s - max(x * s)` differ from zero at the maximum. Schedules ask for FMA by name.
+# Fusing multiplications with additions would make `x * s - max(x * s)` differ from zero at the maximum. So it
+# is off, and schedules ask for an FMA where they want one. `-v` logs the registers and the spills.
 _OPTIONS = ("--std=c++17", "--minimal", "--fmad=false", "--ptxas-options=-v")
 _OLDEST = 75
+"""The oldest generation that CUDA 13 compiles for."""
+HOPPER = 90
 WIDE = "#define RELAX_WIDE\n"
 """Before the prelude, this makes indices 64 bits wide."""
 
@@ -65,6 +68,7 @@ def version() -> tuple[int, int]:
 
 
 def _compile(nvrtc: Any, header: str, kernel: str, options: Sequence[str]) -> bytes:
+    """The machine code, the PTX and the log, in a zip archive that can be cached."""
     program = nvrtc.createProgram(f'{header}#line 1 "kernel.cu"\n{kernel}', "prelude.cuh", [], [])
     try:
         nvrtc.compileProgram(program, options)
@@ -84,14 +88,14 @@ def _compile(nvrtc: Any, header: str, kernel: str, options: Sequence[str]) -> by
 
 def compile_kernels(header: str, kernels: Sequence[str], arch: int) -> list[Compiled]:
     """Compile each kernel after `header`, on all cores, unless the cache has it."""
-    # Only code for exactly this GPU may use wgmma.
-    nvrtc, options = _library(), (*_OPTIONS, f"--gpu-architecture=sm_{arch}{'a' * (arch == 90)}")
+    # The suffix "a" makes code for exactly that GPU. Only such code may use wgmma.
+    suffix = "a" if arch == HOPPER else ""
+    nvrtc, options = _library(), (*_OPTIONS, f"--gpu-architecture=sm_{arch}{suffix}")
 
     def one(kernel: str) -> Compiled:
         key = ("nvrtc", str(nvrtc.getVersion()), *options, header, kernel)
-        with zipfile.ZipFile(
-            io.BytesIO(cached(key, lambda: _compile(nvrtc, header, kernel, options)))
-        ) as entry:
+        archive = cached(key, lambda: _compile(nvrtc, header, kernel, options))
+        with zipfile.ZipFile(io.BytesIO(archive)) as entry:
             return Compiled(entry.read("cubin"), entry.read("ptx"), entry.read("log").decode())
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:

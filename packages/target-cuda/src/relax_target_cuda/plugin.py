@@ -12,13 +12,13 @@ RELAX_API_VERSION = 1
 
 @hookimpl
 def relax_passes() -> dict[str, str]:
-    return {"ShareLongRows": "relax_target_cuda.long_rows:share_long_rows"}
+    return {"ShareLongRows": "relax_target_cuda.long_rows.rewriting:share_long_rows"}
 
 
 @hookimpl
 def relax_pipeline(pipeline: "PipelineBuilder", target: str) -> None:
     if target == "cuda":
-        # Folding would dequantise the weights.
+        # This must come first, since folding would turn quantised weights into floats.
         pipeline.insert_before("FoldConstant", "FakeQuantizationToInteger")
         pipeline.insert_before("FuseOps", "ShareLongRows")
 

@@ -18,7 +18,7 @@ typedef int64 index_t;
 typedef int32 index_t;
 #endif
 
-// The instructions that have no spelling in C. Any other compiler must be given its own.
+// The instructions that have no spelling in C. The emulator in the tests has its own versions of this part.
 #ifdef __CUDACC_RTC__
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define DEVICE __device__ __forceinline__
@@ -99,7 +99,7 @@ MMA_OF_BYTES(mma_int8_int8, "s8.s8")
 MMA_OF_BYTES(mma_int8_uint8, "s8.u8")
 MMA_OF_BYTES(mma_uint8_int8, "u8.s8")
 MMA_OF_BYTES(mma_uint8_uint8, "u8.u8")
-#else
+#else  // sm_75 has no copy in the background, so it is done at once
 template <int Bytes> DEVICE void start_copy(void* to, const void* from, bool wanted) {
   to = __builtin_assume_aligned(to, Bytes);
   if (wanted) memcpy(to, __builtin_assume_aligned(from, Bytes), Bytes);
@@ -110,6 +110,7 @@ template <int Pending> DEVICE void wait_for_copies() {}
 #endif
 #endif
 
+// A copy of this type is one load and one store, because the compiler knows its alignment.
 template <class T, int Count> struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) Vector {
   T elements[Count];
 };
@@ -120,7 +121,8 @@ template <int Count, class T> DEVICE void copy(T* to, const T* from) {
 
 template <int Count> DEVICE void copy(uint32* to, const int8* from) { copy<Count / 4>(to, (const uint32*)from); }
 
-// For each byte of `indices`, that entry of a table of 16 bytes. `__byte_perm` chooses among 8, by nibbles.
+// For each byte of `indices`, that entry of a table of 16 bytes. `__byte_perm` chooses four among 8 bytes, by
+// four nibbles. So the low three bits choose within each half of the table, and the fourth between the halves.
 DEVICE uint32 look_up(uint32 indices, uint32 first, uint32 second, uint32 third, uint32 fourth) {
   const uint32 nibbles = __byte_perm(indices | indices >> 4, 0, 0x4420), within = nibbles & 0x7777;
   const uint32 early = __byte_perm(first, second, within), late = __byte_perm(third, fourth, within);
@@ -135,8 +137,8 @@ template <class To, class From> DEVICE To bit_cast(From x) {
 
 template <class T> DEVICE T exchange(T x, int distance) { return (T)__shfl_xor_sync(~0u, +x, distance); }
 
-// The launches of a graph find what differs from call to call in a table. Each size is then the number of a
-// cell, and so is an address that is negative, with its bits inverted.
+// The launches of a graph find what differs from call to call in a table. With a table, each size argument is
+// the number of a cell. So is an address argument that is negative, once its bits are inverted.
 
 DEVICE int64 size_of(const int64* table, int64 given) { return table ? table[given] : given; }
 
@@ -151,12 +153,13 @@ DEVICE float to_float(bfloat16 x) { return bit_cast<float>((uint32)x.bits << 16)
 DEVICE float16 to_float16(float x) { return {float_to_half(x)}; }
 
 DEVICE bfloat16 to_bfloat16(float x) {
-  uint32 bits = bit_cast<uint32>(x);
+  uint32 bits = bit_cast<uint32>(x);  // adding just under a half, and 1 more if odd, rounds ties to even
   return {(uint16)(x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
 }
 
-// A float that rounds to 16 bits as the double itself would: cut towards zero, and odd if inexact.
-DEVICE float sticky(double x) {
+// A float that rounds to 16 bits as the double itself would. Rounding to the nearest float first could create a
+// tie. So this cuts towards zero, and sets the last bit if anything was lost.
+DEVICE float round_to_odd(double x) {
   float near = (float)x;
   if (near == x) return near;
   return bit_cast<float>((bit_cast<uint32>(near) - (fabs((double)near) > fabs(x))) | 1);
@@ -164,6 +167,7 @@ DEVICE float sticky(double x) {
 
 // Integers wrap. No division traps, since a kernel carries on after it has reported a divisor of 0.
 
+// Signed overflow is undefined in C, so the arithmetic is done in an unsigned word.
 template <int Bytes> struct Word { typedef uint32 type; };
 template <> struct Word<8> { typedef uint64 type; };
 template <class T> DEVICE typename Word<sizeof(T)>::type word(T x) { return x; }
@@ -176,6 +180,7 @@ template <class T> DEVICE T absolute(T a) { return a < 0 ? negate(a) : a; }
 template <class T> DEVICE bool is_minus_one(T a) { return a < 1 && a == (T)-1; }
 template <class T> DEVICE T divide(T a, T b) { return b == 0 ? 0 : is_minus_one(b) ? negate(a) : a / b; }
 template <class T> DEVICE T modulo(T a, T b) { return b == 0 || is_minus_one(b) ? 0 : a % b; }
+// Whether a division that leaves this remainder has rounded up, as C does for a negative quotient.
 template <class T> DEVICE bool cut_upwards(T rest, T b) { return rest != 0 && (rest > 0) != (b > 0); }
 template <class T> DEVICE T floor_divide(T a, T b) { return divide(a, b) - cut_upwards(modulo(a, b), b); }
 
@@ -221,7 +226,8 @@ template <class T> DEVICE T floor_divide_float(T a, T b) {
   return whole - below > (T)0.5 ? below + 1 : below;
 }
 
-// Checks. The first to fail fills the report, and the kernel carries on.
+// Checks. A kernel cannot stop its other threads. So the first check to fail fills the report, which the host
+// reads later, and the kernel carries on with a harmless value.
 
 struct Report { uint64 check; int64 step, index, extent; };
 

@@ -9,6 +9,7 @@ from relax import sym, tir
 from relax.sym import Dim
 
 WARP = 32
+"""The threads that a multiprocessor runs in lockstep."""
 VECTOR_BYTES = 16
 """The widest access to memory. Every buffer starts on a multiple of it."""
 
@@ -66,7 +67,7 @@ class Copy(tir.Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Fetch(tir.Stmt):
-    """Start a copy from global to shared memory, which is done once a `Wait` has covered it.
+    """Start a copy from global to shared memory (`cp.async`). It is done once a `Wait` has covered it.
 
     Unless it is `wanted`, the source is not read, and the target gets zeros.
     """
@@ -81,7 +82,7 @@ class Fetch(tir.Stmt):
 
 
 class Commit(tir.Stmt):
-    """Close a group of this thread's fetches."""
+    """Make one group of the fetches that this thread has started since the last `Commit`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +97,7 @@ class Wait(tir.Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Exchange(tir.Stmt):
-    """Declare `register` as the `value` of the lane whose number differs by the bits of `distance`."""
+    """A shuffle: declare `register` as the `value` of the lane whose number is ours XOR `distance`."""
 
     register: tir.Register
     value: tir.Expr
@@ -108,7 +109,7 @@ class Exchange(tir.Stmt):
 
 @dataclass(frozen=True, eq=False)
 class LoadMatrices(tir.Stmt):
-    """A warp reads four 8 by 8 matrices of 16-bit floats into fragments. Each lane names one `row`."""
+    """`ldmatrix`: a warp reads four matrices of 8 rows and 16 bytes. Each lane names one `row`."""
 
     fragments: tir.Expr
     row: tir.Expr
@@ -120,7 +121,7 @@ class LoadMatrices(tir.Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Mma(tir.Stmt):
-    """A warp adds the product of two fragments of `dtype` to 16 by 8 `sums`, on the tensor cores.
+    """`mma.sync`: a warp adds the product of two fragments of `dtype` to 16 by 8 `sums`.
 
     For bytes, `dtype` names both types, as "uint8_int8" does.
     """
@@ -147,7 +148,7 @@ class HopperCall(tir.Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Phase:
-    """One launch: `body` runs for each value of `thread` in each of `blocks` blocks, which may be none."""
+    """One launch of a kernel: `body` runs for each `thread` in each of `blocks` blocks, which may be none."""
 
     name: str
     blocks: Dim
@@ -158,12 +159,14 @@ class Phase:
     body: tir.Body
     resident: int | None = None
     """How many blocks should fit on a multiprocessor, which sets their registers. Otherwise ptxas guesses."""
-    path: str | None = None
-    """A launch of the path "hopper" needs that GPU. Where it has blocks, the large tiles are left out."""
+    needs_hopper: bool = False
+    """Whether it runs only on sm_90, and only if that device passes the self-test of `wgmma`."""
+    replaces: int | None = None
+    """The position of a launch that computes the same, and is left out whenever this one runs."""
 
     @cached_property
     def wgmma(self) -> str | None:
-        """The form of that instruction which it uses."""
+        """The form of the instruction `wgmma` that it uses, if any, for the self-test."""
         calls = (stmt.title for stmt in tir.walk(self.body) if isinstance(stmt, HopperCall))
         return next((title for title in calls if title.startswith("wgmma")), None)
 
@@ -175,7 +178,7 @@ class Phase:
 
 @dataclass(frozen=True, eq=False)
 class Scheduled:
-    """A kernel as launches that run in turn. Each is passed all the buffers and some of `sizes`.
+    """A kernel as launches that run one after another. Each is passed all the buffers, and `passed`.
 
     `sizes` says what each symbol is in terms of the `PrimFunc`'s own, for the host to work out.
     """

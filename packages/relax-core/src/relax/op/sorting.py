@@ -10,6 +10,8 @@ from relax.te import Tensor
 
 Comparison = Callable[[tir.Builder, Sequence[Dim], tir.Expr, tir.Expr], tir.Expr]
 """Given a builder, a row and two positions in it: whether the first must come before the second."""
+Sort = Callable[[Tensor, int, bool, Dim | None], tuple[Tensor, Tensor]]
+"""Given a tensor, an axis, whether to descend, and how many to keep: the values and their positions."""
 
 
 def precedes(a: tir.Expr, b: tir.Expr) -> tir.Expr:
@@ -166,10 +168,18 @@ def topk(
     dtype: str = "int32",
 ) -> Tensor | tuple[Tensor, ...]:
     """The `k` largest or smallest along `axis`, in order: their "values", their "indices" or "both"."""
+    return topk_by(_sorted, data, k, axis, ret_type, largest, dtype)
+
+
+def topk_by(
+    sort: Sort, data: Tensor, k: Dim, axis: int, ret_type: str, largest: bool, dtype: str
+) -> Tensor | tuple[Tensor, ...]:
+    """`topk` by a given way of sorting, for a target that has its own."""
     require_choice(ret_type, ("both", "values", "indices"), "ret_type")
-    size = data.shape[normalize_axis(axis, data.ndim)]
+    axis = normalize_axis(axis, data.ndim)
+    size = data.shape[axis]
     te.require(sym.all_of([k >= 0, k <= size]), f"k is {k}, but must lie between 0 and the size {size}")
-    values, order = _sorted(data, axis, largest, k)
+    values, order = sort(data, axis, largest, k)
     indices = order.astype(dtypes.canonical(dtype))
     if ret_type == "both":
         return values, indices
@@ -179,10 +189,15 @@ def topk(
 @operator("median")
 def median(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor | tuple[Tensor, ...]:
     """The middle value (the lower of two, or NaN if there is one), and given an `axis`, its position too."""
+    return median_by(_sorted, x, axis, keepdims)
+
+
+def median_by(sort: Sort, x: Tensor, axis: int | None, keepdims: bool) -> Tensor | tuple[Tensor, ...]:
+    """`median` by a given way of sorting, for a target that has its own."""
     data, along = axis_or_flat(x, axis)
     size = data.shape[along]
     te.require(size > 0, "an empty dimension has no median")
-    ordered = _sorted(data, along, descending=False)
+    ordered = sort(data, along, False, None)
     kept = (1,) * x.ndim if axis is None else replace_at(x.shape, along, 1)
     has_nan = te.elementwise(tir.isnan, window(ordered[0], along, size - 1, 1))
 

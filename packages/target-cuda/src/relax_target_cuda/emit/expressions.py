@@ -11,10 +11,10 @@ from typing import Any
 from relax import sym, tir
 from relax.sym import Dim
 from relax_target_cuda.emit import primitives
-from relax_target_cuda.emit.reach import Reach
+from relax_target_cuda.emit.index_bounds import IndexBounds
 
-_LONGEST = 60
-"""A longer operand gets a variable, which keeps lines readable."""
+_MAX_OPERAND_LENGTH = 60
+"""An operand of more characters gets a variable, which keeps the generated lines readable."""
 _ON_INDICES = {"min": "minimum", "max": "maximum", "broadcast": "broadcast"}
 _ON_INDICES |= {"floordiv": "floor_divide", "floormod": "floor_modulo"}
 
@@ -25,16 +25,23 @@ def identifier(name: str) -> str:
 
 
 class ExpressionWriter:
-    def __init__(self, reach: Reach, checks: list[tuple[bool, str]]) -> None:
-        self.reach, self.checks = reach, checks
+    """Its methods return C expressions, and append to `lines` what must be computed before those.
+
+    An *index* is a symbolic integer, and a *value* is any other expression. `checks` gets each check that the
+    code makes, with whether it is of an index, and its message.
+    """
+
+    def __init__(self, bounds: IndexBounds, checks: list[tuple[bool, str]]) -> None:
+        self.bounds, self.checks = bounds, checks
         self.lines: list[str] = []
         self._names: dict[Any, str] = {}
         self._taken: Counter[str] = Counter()
         self._uses: Counter[tir.Expr] = Counter()
         self._known: dict[Any, str] = {}
+        """The text or the variable of what the current statement has already computed."""
 
     def fresh_name(self, hint: str) -> str:
-        """The number at its end keeps a name apart from all of C's and the prelude's."""
+        """A new name. The number at its end keeps it apart from all of C's and the prelude's."""
         base = identifier(hint)
         self._taken[base] += 1
         return f"{base}_{self._taken[base] - 1}"
@@ -64,6 +71,7 @@ class ExpressionWriter:
         return name
 
     def check_number(self, is_index: bool, message: str) -> int:
+        """The number by which a kernel reports this check. 0 stands for no failure."""
         if (is_index, message) not in self.checks:
             self.checks.append((is_index, message))
         return self.checks.index((is_index, message)) + 1
@@ -71,15 +79,16 @@ class ExpressionWriter:
     # Indices
 
     def index_type(self, dim: Dim) -> str:
-        return "int64" if self.reach.of(dim) is None else "index_t"
+        return "int64" if self.bounds.of(dim) is None else "index_t"
 
     def index(self, dim: Dim) -> str:
-        wide, text = self.reach.of(dim) is None, ""
+        wide, text = self.bounds.of(dim) is None, ""
         for monomial, coefficient in sym.terms_of(dim).items():
             factors = list(map(self._atom, monomial))
-            if wide and monomial and self.reach.of(monomial[0]) is not None:
+            # In a 64-bit index, a product of 32-bit factors must be widened before it can overflow.
+            if wide and monomial and self.bounds.of(monomial[0]) is not None:
                 factors[0] = f"(int64){factors[0]}"
-            if abs(coefficient) >= 2**63:
+            if abs(coefficient) >= 2**63:  # C has no signed literal that large
                 factors.append(f"(int64){abs(coefficient) % 2**64}ull")
             elif abs(coefficient) != 1 or not factors:
                 factors.append(str(abs(coefficient)))
@@ -95,11 +104,11 @@ class ExpressionWriter:
         if atom not in self._known:
             function, c_type = _ON_INDICES[atom.op], self.index_type(atom)
             if atom.op.startswith("floor") and all(map(sym.nonnegative, atom.args)):
-                function = "quotient" if atom.op == "floordiv" else "rest"
+                function = "quotient" if atom.op == "floordiv" else "rest"  # unsigned, which is cheaper
             text, *others = map(self.index, atom.args)
             for other in others:
                 text = f"{function}<{c_type}>({text}, {other})"
-            self._known[atom] = self._variable(c_type, text) if len(text) > _LONGEST else text
+            self._known[atom] = self._variable(c_type, text) if len(text) > _MAX_OPERAND_LENGTH else text
         return self._known[atom]
 
     def _checked(self, expr: tir.Checked) -> str:
@@ -122,7 +131,7 @@ class ExpressionWriter:
             return self.name(expr)
         if expr not in self._known:
             text = self._value(expr)
-            if (self._uses[expr] > 1 or len(text) > _LONGEST) and not text.isidentifier():
+            if (self._uses[expr] > 1 or len(text) > _MAX_OPERAND_LENGTH) and not text.isidentifier():
                 text = self._variable(primitives.register_type(expr.dtype), text)
             self._known[expr] = text
         return self._known[expr]
@@ -152,7 +161,7 @@ class ExpressionWriter:
             return self.value(expr.formula)
         if isinstance(expr, tir.Load):
             return primitives.from_memory(self.place(expr), expr.dtype)
-        if isinstance(expr, tir.Compare):
+        if isinstance(expr, tir.Compare):  # it compares a difference with 0, but `i < n` reads better
             terms = sym.terms_of(expr.dims[0])
             right = sym.total(sym.product(monomial) * -c for monomial, c in terms.items() if c < 0)
             return f"({self.index(expr.dims[0] + right)} {expr.op} {self.index(right)})"
@@ -162,6 +171,7 @@ class ExpressionWriter:
         return f"(int64)({self.index(expr.dims[0])})"
 
     def _conditional(self, expr: tir.Prim) -> str:
+        """Only the chosen side may be evaluated, so one that needs statements makes this an `if`."""
         cond, sides = self.value(expr.args[0]), []
         for arg in expr.args[1:]:
             with self.nested() as lines:

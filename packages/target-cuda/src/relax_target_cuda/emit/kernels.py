@@ -10,10 +10,11 @@ from relax.sym import Dim
 from relax_target_cuda import nvrtc
 from relax_target_cuda import statements as gpu
 from relax_target_cuda.emit.expressions import ExpressionWriter, identifier
+from relax_target_cuda.emit.index_bounds import IndexBounds
 from relax_target_cuda.emit.primitives import memory_type, register_type
-from relax_target_cuda.emit.reach import Reach
 
-_LONGEST_NAME = 60
+_MAX_NAME_LENGTH = 60
+"""The name of a fused kernel lists its operators, and is cut to this many characters."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Source:
     """The name of each phase."""
     checks: list[tuple[bool, str]]
     """For each check from number 1 on, whether it is of an index, and its message."""
-    reach: Dim
+    index_bound: Dim
     """No index is greater than this, which is in terms of the kernel's `sizes`."""
 
 
@@ -33,25 +34,35 @@ def _listed(items: list[str]) -> str:
 
 class _Writer(ExpressionWriter):
     def function(self, name: str, kernel: gpu.Scheduled, phase: gpu.Phase) -> str:
-        """The work, as a function of plain values, and the kernel that finds those and calls it.
-
-        Every parameter of the kernel has 8 bytes, so that the runner can pass them all from one array.
-        """
+        """The C of one launch: a function for the work of a block, and the entry point that calls it."""
         buffers = {self.name(b): f"const {memory_type(b.dtype)}*" for b in kernel.inputs}
         buffers |= {self.name(b): f"{memory_type(b.dtype)}*" for b in kernel.outputs + kernel.workspace}
         sizes = list(map(self.index, kernel.passed))
-        self.reach.limit(phase.block, phase.blocks)
-        self.reach.limit(phase.thread, phase.threads)
+        self.bounds.limit(phase.block, phase.blocks)
+        self.bounds.limit(phase.thread, phase.threads)
+        self._block_function(name, phase, buffers, sizes)
+        self.lines.append("")
+        self._entry_point(name, phase, buffers, sizes)
+        return "\n".join(self.lines)
+
+    def _block_function(self, name: str, phase: gpu.Phase, buffers: dict[str, str], sizes: list[str]) -> None:
+        # An address that comes from the table could be anything, as far as the compiler knows. So it is told
+        # that the buffers are in global memory and do not overlap.
         params = [f"{pointer} __restrict__ {buffer}" for buffer, pointer in buffers.items()]
         params += [f"const index_t {size}" for size in (*sizes, self.index(phase.block))]
-        self.lines.append(
-            f"DEVICE void {name}_block({_listed([*params, 'Report* report', 'int64 step'])}) {{"
-        )
+        params += ["Report* report", "int64 step"]
+        self.lines.append(f"DEVICE void {name}_block({_listed(params)}) {{")
         self.lines += [f"  ASSUME_GLOBAL({buffer});" for buffer in buffers]
         if phase.thread in phase.vars:
             self.lines.append(f"  const index_t {self.index(phase.thread)} = threadIdx.x;")
         self.body(phase.body)
+        self.lines.append("}")
 
+    def _entry_point(self, name: str, phase: gpu.Phase, buffers: dict[str, str], sizes: list[str]) -> None:
+        """It looks up the arguments that a graph keeps in its table, which `runtime.replay` describes.
+
+        Every parameter has 8 bytes, so that the runner can pass them all from one array.
+        """
         params = [f"{pointer} {buffer}" for buffer, pointer in buffers.items()]
         params += [f"int64 {size}" for size in sizes]
         params += ["Report* report", "int64 step", "int64 first_block", "const int64* table"]
@@ -59,12 +70,12 @@ class _Writer(ExpressionWriter):
         values = [f"address_of(table, {buffer})" for buffer in buffers]
         values += [f"size_of(table, {size})" for size in sizes]
         values += ["first_block + blockIdx.x", "address_of(table, report)", "step"]
-        bounds = f"{phase.threads}, {phase.resident}" if phase.resident else phase.threads
-        self.lines += ["}", "", f"KERNEL({bounds}) {name}({_listed(params)}) {{"]
-        if not isinstance(phase.blocks, int):
+        launch_bounds = f"{phase.threads}, {phase.resident}" if phase.resident else phase.threads
+        self.lines.append(f"KERNEL({launch_bounds}) {name}({_listed(params)}) {{")
+        if not isinstance(phase.blocks, int):  # a graph may launch more blocks than this call needs
             needed = f"size_of(table, {self.index(phase.blocks)})"
             self.lines.append(f"  if (first_block + blockIdx.x >= {needed}) return;")
-        return "\n".join([*self.lines, f"  {name}_block({_listed(values)});", "}"])
+        self.lines += [f"  {name}_block({_listed(values)});", "}"]
 
     def body(self, body: tir.Body) -> None:
         with self.nested() as lines:
@@ -85,28 +96,25 @@ class _Writer(ExpressionWriter):
             case tir.Allocate(buffer):
                 return f"alignas(16) {memory_type(buffer.dtype)} {self.name(buffer)}[{buffer.size or 1}];"
             case tir.Check(cond, message):
-                return (
-                    f"if (!{self.value(cond)}) fail(report, step, {self.check_number(False, message)}, 0, 0);"
-                )
+                holds, number = self.value(cond), self.check_number(False, message)
+                return f"if (!{holds}) fail(report, step, {number}, 0, 0);"
             case tir.For() | tir.If() | tir.While():
                 self._open(stmt)
                 return "}"
         return self._gpu_statement(stmt)
 
     def _open(self, stmt: tir.For | tir.If | tir.While) -> None:
+        """Write a loop or a branch, but for its closing brace."""
         if isinstance(stmt, tir.For):
             name, extent = self.name(stmt.var), self.index(tir.extent_of(stmt.var))
-            self.reach.limit(stmt.var, tir.extent_of(stmt.var))
+            self.bounds.limit(stmt.var, tir.extent_of(stmt.var))
             self.lines += ["#pragma unroll"] * isinstance(stmt, gpu.Unrolled)
             self.lines += ["#pragma unroll 1"] * isinstance(stmt, gpu.Rolled)
             self.lines.append(f"for ({self.index_type(stmt.var)} {name} = 0; {name} < {extent}; ++{name}) {{")
         elif isinstance(stmt, tir.If):
             cond = self.value(stmt.cond)
-            self.lines.append(
-                f"if {cond} {{"
-                if isinstance(stmt.cond, tir.Compare) and cond[0] == "("
-                else f"if ({cond}) {{"
-            )
+            has_parentheses = isinstance(stmt.cond, tir.Compare) and cond[0] == "("
+            self.lines.append(f"if {cond} {{" if has_parentheses else f"if ({cond}) {{")
         else:
             self.lines.append("while (true) {")
             with self.nested() as test:
@@ -122,7 +130,7 @@ class _Writer(ExpressionWriter):
         match stmt:
             case gpu.Let(var, index):
                 dim = tir.as_index(index)
-                self.reach.limit(var, dim if var.extent is None else var.extent)
+                self.bounds.limit(var, dim if var.extent is None else var.extent)
                 return f"const {self.index_type(var)} {self.name(var)} = {self.index(dim)};"
             case gpu.Shared(buffer, start):
                 pointer = f"{memory_type(buffer.dtype)}*"
@@ -158,10 +166,10 @@ class _Writer(ExpressionWriter):
 
 
 def emit_kernel(kernel: gpu.Scheduled, name: str) -> Source:
-    reach, checks = Reach(kernel.sizes), list[tuple[bool, str]]()
-    stem = identifier(name)[:_LONGEST_NAME].rstrip("_")
+    bounds, checks = IndexBounds(kernel.sizes), list[tuple[bool, str]]()
+    stem = identifier(name)[:_MAX_NAME_LENGTH].rstrip("_")
     names = [f"{stem}_{phase.name}{position}" for position, phase in enumerate(kernel.phases)]
-    texts = [_Writer(reach, checks).function(own, kernel, phase) for own, phase in zip(names, kernel.phases)]
-    if any(phase.path for phase in kernel.phases):
+    texts = [_Writer(bounds, checks).function(own, kernel, phase) for own, phase in zip(names, kernel.phases)]
+    if any(phase.needs_hopper for phase in kernel.phases):
         texts.insert(0, nvrtc.header("hopper.cuh"))
-    return Source("\n\n".join(texts) + "\n", names, checks, sym.as_dim(reach.overall()))
+    return Source("\n\n".join(texts) + "\n", names, checks, sym.as_dim(bounds.overall()))

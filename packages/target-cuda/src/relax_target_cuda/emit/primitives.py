@@ -30,6 +30,7 @@ def memory_type(dtype: str) -> str:
 
 
 def register_type(dtype: str) -> str:
+    """The C type of a variable. A 16-bit float is held as a `float`."""
     return memory_type(dtypes.arithmetic(dtype))
 
 
@@ -47,7 +48,7 @@ def constant(const: tir.Const) -> str:
         return "true" if value else "false"
     if not dtypes.is_float(dtype):
         return f"({dtype}){value}" if abs(value) < 2**31 else f"({dtype}){value % 2**64:#x}ull"
-    if not math.isfinite(value):
+    if not math.isfinite(value):  # NVRTC has no header that names these
         return f"({register_type(dtype)})bit_cast<float>({int(np.float32(value).view(np.uint32)):#x}u)"
     text = repr(float(value)) if dtype == "float64" else f"{np.float32(value)!s}f"
     return f"({text})" if text.startswith("-") else text
@@ -57,7 +58,7 @@ def _cast(text: str, source: str, target: str) -> str:
     if target == "bool":
         return f"({text} != 0)"
     if (source, target) == ("float64", "float16"):
-        return f"sticky({text})"
+        return f"round_to_odd({text})"
     if dtypes.is_float(source) and dtypes.is_integer(target) and target not in ("int32", "int64", "uint64"):
         # Through a wider integer, so that what does not fit wraps as on the CPU instead of saturating.
         text = f"({'int64' if target == 'uint32' else 'int32'}){text}"
@@ -78,7 +79,7 @@ def _unrounded(prim: tir.Prim, args: Sequence[str]) -> str:
         return f"({args[0]} ? {args[1]} : {args[2]})"
     if op == "cast":
         return _cast(args[0], source, prim.dtype)
-    if op in ("narrow", "decisive"):
+    if op in ("narrow", "decisive"):  # marks for the passes, which compute nothing
         return args[0]
     if op == "reinterpret":
         return from_memory(f"bit_cast<{memory_type(prim.dtype)}>({to_memory(args[0], source)})", prim.dtype)

@@ -10,12 +10,16 @@ from relax_target_cuda.runtime.driver import Driver, Memory
 from relax_target_cuda.runtime.program import Program
 
 _REPORT_WORDS = 4
+"""The size of `Report` in the prelude."""
 _REPORTS_AT_ONCE = 256
-"""So many reports are allocated and cleared together."""
+"""So many reports are allocated and cleared together, so that most calls do neither."""
 
 
 class Reports:
-    """A clear report for each call, since several calls may be under way. To be used inside a turn."""
+    """Gives each call a clear report of its own, since several may be under way.
+
+    To be used inside `Driver.exclusive`.
+    """
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
@@ -30,7 +34,7 @@ class Reports:
         return self._unused.pop()
 
 
-class Verdict:
+class Outcome:
     """The outcome of the checks of one run of a segment."""
 
     def __init__(self, driver: Driver, program: Program, segment: Segment, report: Memory) -> None:
@@ -38,15 +42,15 @@ class Verdict:
         self._words: list[int] | None = None
 
     def read(self) -> ExecutionError | None:
-        """To be called inside a turn."""
+        """Wait for the run, and give its failure if it had one. To be called inside `Driver.exclusive`."""
         if self._words is None:
             self._driver.read(words := np.empty(_REPORT_WORDS, np.int64), self.report.ptr)
             self._words = words.tolist()
-        check, time, index, extent = self._words
-        return self._program.failure(self._segment.steps[time], check, index, extent) if check else None
+        check, step, index, extent = self._words
+        return self._program.failure(self._segment.steps[step], check, index, extent) if check else None
 
     def require(self) -> None:
         """Wait for the run, and raise its failure if it had one."""
-        with self._driver.turn():
+        with self._driver.exclusive():
             if failure := self.read():
                 raise failure

@@ -21,17 +21,20 @@ from relax_target_cuda.library import load_cupy
 from relax_target_cuda.runtime.driver import Call, Driver, Memory, Module, require_same_gpu
 from relax_target_cuda.statements import VECTOR_BYTES
 
+# Numbers from CUDA's headers.
 _INSUFFICIENT_DRIVER, _NO_DEVICE, _UNSUPPORTED_PTX = 35, 100, 222
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_RELAXED_CAPTURE = 2
 _ALWAYS_SHARED = 48 << 10
 """A function must ask for more shared memory than this."""
-_LONGEST_PITCH = 2**31 - 1
-_RELAXED_CAPTURE = 2
+_MAX_PITCH = 2**31 - 1
+"""The most bytes from one row to the next in a two-dimensional copy."""
 _DEFAULT_STREAMS = (0, 1)
 """The two handles of the legacy default stream."""
 
 
 def connect(index: int) -> Driver:
+    """A new driver for the GPU with this number, or an error that says what is missing."""
     cupy = load_cupy()
     try:
         count = cupy.cuda.runtime.getDeviceCount()
@@ -58,6 +61,8 @@ def _about_old_driver(toolkit: int) -> str:
 
 @dataclass(frozen=True)
 class _ForeignStream:
+    """Another library's stream, in the form that cupy takes without ever destroying it."""
+
     handle: int
 
     def __cuda_stream__(self) -> tuple[int, int]:
@@ -71,7 +76,10 @@ def _driver_library() -> Any:
 
 @contextmanager
 def _allowing_allocation() -> Iterator[None]:
-    """PyTorch captures in a mode that forbids `cudaMalloc`. A thread may exempt itself; cupy has no call."""
+    """Exempt this thread from the ban on `cudaMalloc` that holds while PyTorch captures a graph.
+
+    cupy does not offer the call for that, so it is taken from the driver's library.
+    """
     mode = ctypes.c_int(_RELAXED_CAPTURE)
     _driver_library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
     try:
@@ -81,6 +89,8 @@ def _allowing_allocation() -> Iterator[None]:
 
 
 class CupyDriver:
+    """The `Driver` of a real GPU. It uses cupy's bindings and memory pool."""
+
     def __init__(self, cupy: Any, index: int) -> None:
         self._cupy, self._cuda, self._runtime, self.index = cupy, cupy.cuda, cupy.cuda.runtime, index
         properties = self._runtime.getDeviceProperties(index)
@@ -91,7 +101,7 @@ class CupyDriver:
         self._lock = threading.RLock()
         self._stream: Any = None
         self._underway: deque[tuple[Any, list[Any] | None]] = deque()
-        """For each turn whose work may not be done, an event at its end and what it keeps alive."""
+        """For each section whose work may not be done, an event at its end and what it keeps alive."""
         self._captured: list[Any] = []
         """What callers' graphs refer to. Nothing tells when those are destroyed, so it stays."""
 
@@ -110,12 +120,16 @@ class CupyDriver:
         return streams
 
     def _mark(self, stream: Any) -> Any:
+        """An event that is done once all the work now on `stream` is."""
         return stream.record(self._cuda.Event(disable_timing=True))
 
     @contextmanager
     def _in_order(self, others: Sequence[Any], keep: list[Any] | None) -> Iterator[None]:
-        """Work that follows all earlier turns. The `others` are current streams too, whose libraries may
-        have written our inputs, and may overwrite them next."""
+        """Order the work inside after all our earlier work, which may be on another stream.
+
+        The `others` are current streams too. Work on them may have written our inputs, and may overwrite them
+        next. So we wait for them before, and they wait for us after.
+        """
         while self._underway and self._underway[0][0].done:
             self._underway.popleft()
         stream = self._stream
@@ -131,7 +145,7 @@ class CupyDriver:
                 other.wait_event(end)
 
     @contextmanager
-    def turn(self, keep: list[Any] | None = None) -> Iterator[None]:
+    def exclusive(self, keep: list[Any] | None = None) -> Iterator[None]:
         with self._lock:
             previous = self._runtime.getDevice()
             try:
@@ -206,7 +220,7 @@ class CupyDriver:
         self, target: int, target_pitch: int, source: int, source_pitch: int, size: int, rows: int
     ) -> None:
         kind, stream = self._runtime.memcpyDeviceToDevice, self._stream.ptr
-        if rows > 1 and max(target_pitch, source_pitch) <= _LONGEST_PITCH:
+        if rows > 1 and max(target_pitch, source_pitch) <= _MAX_PITCH:
             self._runtime.memcpy2DAsync(target, target_pitch, source, source_pitch, size, rows, kind, stream)
             return
         for row in range(rows):
@@ -217,19 +231,8 @@ class CupyDriver:
     def _launch(self, calls: Sequence[Call], stream: int) -> None:
         launch = self._cuda.driver.launchKernel
         for call in calls:
-            launch(
-                call.function.ptr,
-                call.blocks,
-                1,
-                1,
-                call.threads,
-                1,
-                1,
-                call.shared,
-                stream,
-                call.parameters,
-                0,
-            )
+            grid, block = (call.blocks, 1, 1), (call.threads, 1, 1)
+            launch(call.function.ptr, *grid, *block, call.shared, stream, call.parameters, 0)
 
     def launch(self, calls: Sequence[Call]) -> None:
         self._launch(calls, self._stream.ptr)
@@ -251,19 +254,16 @@ class CupyDriver:
             raise InputError(f"a {type(value).__name__} on the GPU cannot be read: {error}") from None
         if array.size:
             require_same_gpu(array.device.id, self.index)
-        # cupy has waited for the stream that the interface names, but that stream will not wait for us.
+        # cupy has waited for the stream that the interface names, but later work on that stream will not wait
+        # for our kernels. So we take a copy, and make the stream wait only for that.
         producer = None if has_dlpack else value.__cuda_array_interface__.get("stream")
         is_foreign = producer is not None and self._foreign(producer).ptr != self._stream.ptr
         if must_copy := is_foreign or not array.flags.c_contiguous or bool(array.data.ptr % VECTOR_BYTES):
             array = array.copy(order="C")
         if is_foreign and producer is not None:
             self._foreign(producer).wait_event(self._mark(self._stream))
-        return (
-            array.data,
-            array.shape,
-            array.dtype,
-            must_copy or (hasattr(value, "is_neg") and value.is_neg()),
-        )
+        was_negated = hasattr(value, "is_neg") and value.is_neg()  # by `lendable`, which is a copy too
+        return array.data, array.shape, array.dtype, must_copy or was_negated
 
     def lend(
         self, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[Any], options: dict[str, Any]

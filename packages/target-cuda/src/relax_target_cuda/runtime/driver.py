@@ -56,7 +56,7 @@ def require_same_gpu(tensor: int, program: int) -> None:
 
 
 class Driver(Protocol):
-    """One device. All methods but `turn` are called only inside a `turn`."""
+    """One device. All other methods are called only inside `exclusive`."""
 
     index: int
     arch: int
@@ -64,12 +64,12 @@ class Driver(Protocol):
     toolkit: int
     """The major version of CUDA that the driver supports."""
     is_captured: bool
-    """Whether the caller is recording this turn's work into a graph, so that nothing runs now."""
+    """Whether the caller is recording the current work into a graph of its own, so that nothing runs now."""
 
-    def turn(self, keep: list[Any] | None = None) -> AbstractContextManager[None]:
-        """Exclusive use of the device, on the caller's stream, after the work of all earlier turns.
+    def exclusive(self, keep: list[Any] | None = None) -> AbstractContextManager[None]:
+        """A section in which only this thread queues work, on the caller's stream, after all earlier work.
 
-        What is in `keep` at the end stays alive until the work of this turn is done.
+        The GPU does that work later. So whatever is in `keep` at the end stays alive until it is done.
         """
 
     def load(self, modules: Sequence[Module]) -> list[dict[str, Any]]:
@@ -77,7 +77,8 @@ class Driver(Protocol):
 
     def allocate(self, size: int) -> Memory: ...
 
-    def write(self, address: int, array: Array) -> None: ...
+    def write(self, address: int, array: Array) -> None:
+        """Copy `array` to the device. The caller may change it as soon as this returns."""
 
     def read(self, array: Array, address: int) -> None:
         """Fill `array`, once all earlier work is done."""
@@ -92,7 +93,8 @@ class Driver(Protocol):
     ) -> None:
         """Copy `rows` runs of `size` bytes, each a pitch after the one before."""
 
-    def launch(self, calls: Sequence[Call]) -> None: ...
+    def launch(self, calls: Sequence[Call]) -> None:
+        """Queue these launches one by one."""
 
     def capture(self, calls: Sequence[Call]) -> Callable[[], None]:
         """A function that makes these launches, with the arguments they have now, as one graph."""

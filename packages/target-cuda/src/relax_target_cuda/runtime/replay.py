@@ -24,9 +24,9 @@ from relax_target_cuda.runtime.tensor import DeviceTensor
 from relax_target_cuda.statements import VECTOR_BYTES
 
 REMEMBERED_GRAPHS = 32
-"""For each segment. A graph is dropped when this many others have been used since."""
+"""The most graphs of one segment, which bounds their memory. The least recently used is dropped."""
 _STAGED_BYTES = 16 << 10
-"""The room for inputs from the host, such as token numbers, that travel with the table."""
+"""The room for inputs from the host that travel with the table. It holds 2,048 token numbers."""
 
 
 class Arena:
@@ -49,7 +49,10 @@ class Arena:
 
 
 class _Launches:
-    """Capturing costs more than launching, and many shapes come only once. So it waits for the second use."""
+    """The launches for one range of sizes. They become a graph on their second use.
+
+    Capturing a graph costs more than launching, and many shapes come only once.
+    """
 
     def __init__(self, driver: Driver, calls: list[Call]) -> None:
         self._driver, self._calls, self._uses = driver, calls, 0
@@ -63,7 +66,7 @@ class _Launches:
 
 
 class Replay:
-    """To be made and used inside a turn of the driver."""
+    """A segment's table and graphs. To be made and used inside `Driver.exclusive`."""
 
     def __init__(
         self,
@@ -99,15 +102,16 @@ class Replay:
         *offsets, size = self.geometry.offsets()
         self._arena.reserve(size)
         calls: list[Call] = []
-        for time, step in enumerate(self._segment.steps):
-            passed, counts, reach = self._program.parts(step, step.scalars)
+        for number, step in enumerate(self._segment.steps):
+            passed, counts, index_bound = self._program.parts(step, step.scalars)
             arguments = [self._argument(place, offsets) for place in step.buffers]
-            arguments += [*map(self._cells.__getitem__, passed), ~self._report_cell, time]
-            grids, is_wide = self.geometry.grids(counts), self.geometry.is_wide(reach)
+            arguments += [*map(self._cells.__getitem__, passed), ~self._report_cell, number]
+            grids, is_wide = self.geometry.grids(counts), self.geometry.is_wide(index_bound)
             calls += self._program.calls(step, arguments, grids, is_wide, self._table.ptr)
         return _Launches(self._driver, calls)
 
     def _launches(self) -> _Launches:
+        """Those for the current sizes, which are planned if they are not remembered."""
         key = self.geometry.key
         if key in self._graphs and self._generation == self._arena.generation:
             self._graphs.move_to_end(key)
@@ -137,7 +141,8 @@ class Replay:
         addresses.append(report)
         self._addresses[:] = addresses
         keep += self._arena.memory, self._table, launches
-        if (contents := (used := self._bytes[:end]).tobytes()) != self._uploaded:
+        used = self._bytes[:end]
+        if (contents := used.tobytes()) != self._uploaded:  # a repeated call often needs no copy
             self._driver.write(self._table.ptr, used)
             self._uploaded = contents
         launches()

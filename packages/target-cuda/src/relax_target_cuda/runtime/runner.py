@@ -13,11 +13,11 @@ from relax.errors import OutOfMemoryError
 from relax.host import Place, Segment
 from relax.runtime import Compiled, Executable, Observer, Runner, Sizer, Sizes, Tensor
 from relax.te import Array
-from relax_target_cuda.runtime.checks import Reports, Verdict
+from relax_target_cuda.runtime.checks import Outcome, Reports
+from relax_target_cuda.runtime.direct import DirectCall
 from relax_target_cuda.runtime.driver import Driver, Memory, require_same_gpu
 from relax_target_cuda.runtime.program import Program, is_wide
 from relax_target_cuda.runtime.replay import Arena, Replay
-from relax_target_cuda.runtime.straight import StraightCall
 from relax_target_cuda.runtime.tensor import DLPACK_CUDA, DLPACK_MANAGED, DeviceTensor
 
 
@@ -28,7 +28,7 @@ class CUDARunner(Runner):
 
     def __init__(self, exe: Executable, driver: Driver, uses_hopper: bool) -> None:
         self.driver = driver
-        with driver.turn():
+        with driver.exclusive():
             self._program = Program(exe.code, driver, uses_hopper)
             self._arena, self._reports = Arena(driver), Reports(driver)
         self.constants = [self.to_device(array) for array in exe.constants]
@@ -37,7 +37,7 @@ class CUDARunner(Runner):
         self._output_types = {
             s: [dtypes.to_numpy(ty.dtype or "") for ty in s.outputs] for s in exe.segments()
         }
-        self._straight = {name: StraightCall.of(routine, self) for name, routine in exe.routines.items()}
+        self._direct_calls = {name: DirectCall.of(routine, self) for name, routine in exe.routines.items()}
 
     # Tensors
 
@@ -45,7 +45,7 @@ class CUDARunner(Runner):
         return isinstance(value, DeviceTensor)
 
     def to_device(self, array: Array) -> DeviceTensor:
-        with self.driver.turn():
+        with self.driver.exclusive():
             return DeviceTensor.uploaded(self.driver, array)
 
     def to_host(self, tensor: Any) -> Array:
@@ -53,10 +53,10 @@ class CUDARunner(Runner):
 
     def view(self, tensor: Any, shape: tuple[int, ...], offset: int) -> DeviceTensor:
         memory = tensor.data + offset * tensor.dtype.itemsize
-        return DeviceTensor(self.driver, memory, shape, tensor.dtype, tensor.verdict)
+        return DeviceTensor(self.driver, memory, shape, tensor.dtype, tensor.outcome)
 
     def enlarged(self, tensor: Any, shape: tuple[int, ...], axis: int, used: int) -> DeviceTensor:
-        with self.driver.turn([tensor]):
+        with self.driver.exclusive([tensor]):
             larger = DeviceTensor.empty(self.driver, shape, tensor.dtype)
             if larger.size:
                 self.driver.clear(larger.data.ptr, larger.nbytes)
@@ -67,6 +67,7 @@ class CUDARunner(Runner):
         return larger
 
     def adopt(self, value: Any) -> DeviceTensor | None:
+        """A caller's tensor that is already on the GPU as one of ours, or None for any other value."""
         if isinstance(value, np.ndarray):
             return None
         if hasattr(value, "__dlpack_device__"):
@@ -77,12 +78,12 @@ class CUDARunner(Runner):
         elif not hasattr(value, "__cuda_array_interface__"):
             return None
         if isinstance(value, DeviceTensor):
-            value.settle()
+            value.raise_any_failure()
             if value.driver is self.driver:
                 return value
-            with value.driver.turn():  # makes the caller's stream wait for the kernels that write it
+            with value.driver.exclusive():  # makes the caller's stream wait for the kernels that write it
                 return DeviceTensor(self.driver, value.data, value.shape, value.dtype, is_borrowed=True)
-        with self.driver.turn([value]):
+        with self.driver.exclusive([value]):
             memory, shape, dtype, is_copy = self.driver.borrow(value)
             return DeviceTensor(self.driver, memory, shape, dtype, is_borrowed=not is_copy)
 
@@ -90,14 +91,14 @@ class CUDARunner(Runner):
         return tensor.is_borrowed or tensor is (given.data if isinstance(given, Tensor) else given)
 
     def release_memory(self) -> None:
-        with self.driver.turn():
+        with self.driver.exclusive():
             self._replays.clear()
             self._arena.release()
 
     # Runs
 
     def compiled(self, name: str) -> Compiled | None:
-        return self._straight[name]
+        return self._direct_calls[name]
 
     def run(
         self, segment: Segment, inputs: list[Any], sizes: Sizes, observer: Observer | None = None
@@ -122,7 +123,7 @@ class CUDARunner(Runner):
         With `may_defer`, a failed check is raised only when an output is read or passed on.
         """
         driver = self.driver
-        with driver.turn(keep := list(inputs)):
+        with driver.exclusive(keep := list(inputs)):
             if (replay := self._replays.get(segment)) is None:
                 replay = Replay(segment, self._program, driver, self._arena, self.constants)
                 self._replays[segment] = replay
@@ -130,28 +131,31 @@ class CUDARunner(Runner):
                 return None
             outputs = self._outputs(segment, shapes)
             if driver.is_captured or not self._program.takes_table:
-                self._launch_plainly(segment, inputs, outputs, symbols, keep)
+                self._launch_without_table(segment, inputs, outputs, symbols, keep)
                 return outputs
-            verdict = self._verdict(segment)
-            keep.append(verdict)
-            replay(inputs + outputs, verdict.report.ptr if verdict else 0, keep)
-            if verdict and may_defer and outputs:
+            outcome = self._outcome(segment)
+            keep.append(outcome)
+            replay(inputs + outputs, outcome.report.ptr if outcome else 0, keep)
+            if outcome and may_defer and outputs:
                 for output in outputs:
-                    output.verdict = verdict
-            elif verdict and (failure := verdict.read()):
+                    output.outcome = outcome
+            elif outcome and (failure := outcome.read()):
                 raise failure
         return outputs
 
     def _outputs(self, segment: Segment, shapes: Sequence[tuple[int, ...]]) -> list[DeviceTensor]:
         return [DeviceTensor.empty(self.driver, *pair) for pair in zip(shapes, self._output_types[segment])]
 
-    def _verdict(self, segment: Segment) -> Verdict | None:
-        """Nobody could read the report of a caller's graph. A kernel that has none stops at a failure."""
+    def _outcome(self, segment: Segment) -> Outcome | None:
+        """A report for a run that has checks.
+
+        A caller's graph gets none, since nobody would read it. A kernel then stops the GPU at a failure.
+        """
         if segment not in self._checked or self.driver.is_captured:
             return None
-        return Verdict(self.driver, self._program, segment, self._reports.take())
+        return Outcome(self.driver, self._program, segment, self._reports.take())
 
-    def _launch_plainly(
+    def _launch_without_table(
         self,
         segment: Segment,
         inputs: list[Any],
@@ -159,49 +163,52 @@ class CUDARunner(Runner):
         symbols: tuple[int, ...],
         keep: list[Any],
     ) -> None:
-        """With no table, and in an arena of its own, so that a caller's graph can be replayed at any time."""
+        """Launch each step with its real arguments, and with an arena of its own.
+
+        A caller's graph may be replayed at any number, so it cannot depend on our table or our arena.
+        """
         sizes = Sizer(segment, self.threads)(symbols)
         inputs = [x if self.is_tensor(x) else DeviceTensor.uploaded(self.driver, x) for x in inputs]
-        memory = _Memories(self, sizes, inputs, outputs)
+        memory = _Buffers(self, sizes, inputs, outputs)
         keep += memory, self._program
         self._launch_steps(segment, sizes, memory, range(len(segment.steps)))
 
-    def _launch_steps(self, segment: Segment, sizes: Sizes, memory: _Memories, times: Iterable[int]) -> None:
-        scalars, verdict = dict(zip(segment.scalars, sizes.scalars)), self._verdict(segment)
-        for time in times:
-            step = segment.steps[time]
-            passed, counts, reach = self._program.parts(step, [scalars[dim] for dim in step.scalars])
+    def _launch_steps(self, segment: Segment, sizes: Sizes, memory: _Buffers, numbers: Iterable[int]) -> None:
+        scalars, outcome = dict(zip(segment.scalars, sizes.scalars)), self._outcome(segment)
+        for number in numbers:
+            step = segment.steps[number]
+            passed, counts, index_bound = self._program.parts(step, [scalars[dim] for dim in step.scalars])
             arguments = [memory.of(place).ptr for place in step.buffers]
-            arguments += [*passed, verdict.report.ptr if verdict else 0, time]
-            self.driver.launch(self._program.calls(step, arguments, counts, is_wide(reach), table=0))
-        if verdict and (failure := verdict.read()):
+            arguments += [*passed, outcome.report.ptr if outcome else 0, number]
+            self.driver.launch(self._program.calls(step, arguments, counts, is_wide(index_bound), table=0))
+        if outcome and (failure := outcome.read()):
             raise failure
 
     def _run_observed(
         self, segment: Segment, inputs: list[Any], sizes: Sizes, observer: Observer
     ) -> list[Any]:
         """Step by step, each to its end, and in an arena of its own, since an observer may run us again."""
-        with self.driver.turn():
+        with self.driver.exclusive():
             outputs = self._outputs(segment, sizes.outputs)
-            memory = _Memories(self, sizes, inputs, outputs)
+            memory = _Buffers(self, sizes, inputs, outputs)
 
         def tensor(place: Place) -> DeviceTensor:
             shape, dtype = sizes.shape(place.shape), dtypes.to_numpy(place.dtype)
             return DeviceTensor(self.driver, memory.of(place), shape, dtype)
 
-        for time, step in enumerate(segment.steps):
+        for number, step in enumerate(segment.steps):
 
             def run_step() -> None:
-                with self.driver.turn():
-                    self._launch_steps(segment, sizes, memory, [time])
+                with self.driver.exclusive():
+                    self._launch_steps(segment, sizes, memory, [number])
                     self.driver.wait()
 
             observer(step, run_step, lambda: list(map(tensor, step.buffers[: step.inputs + step.outputs])))
         return outputs
 
 
-class _Memories:
-    """All buffers of one run, with a new arena. To be made inside a turn."""
+class _Buffers:
+    """All buffers of one run, with a new arena. To be made inside `Driver.exclusive`."""
 
     def __init__(self, runner: CUDARunner, sizes: Sizes, inputs: list[Any], outputs: list[Any]) -> None:
         self._tensors = {"input": inputs, "output": outputs, "constant": runner.constants}

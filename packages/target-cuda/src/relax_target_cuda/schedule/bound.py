@@ -24,12 +24,17 @@ from relax_target_cuda.schedule.block import Block
 from relax_target_cuda.schedule.plan import Plan
 from relax_target_cuda.statements import Unrolled
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
+"""The hardware's limit for a block. The threads take a longer nest in several iterations."""
 _USUAL_THREADS = 128
-"""For a nest whose length is a symbol, which the threads then take in turns."""
-_MOST_UNROLLED = 64
-_MOST_LOCAL_BYTES = 32 << 10
-"""A larger local buffer, of a thread or of a block, is kept in global memory."""
+"""The threads for a nest whose length is a symbol. An estimate."""
+_MAX_UNROLLED = 64
+"""The longest loop that is unrolled when the schedule asks for it. An estimate, which bounds the code."""
+_MAX_SHARED_BYTES = 32 << 10
+"""The largest buffer of a block that is kept in shared memory. Two such fit on every supported GPU."""
+_MAX_PRIVATE_BYTES = 4 << 10
+"""The largest buffer of a thread that is kept on its stack. The driver reserves a stack for every thread that
+the GPU can hold, so this already takes 1 GB on an H100. Larger buffers of both kinds go to global memory."""
 
 
 def _is_bound(stmt: tir.Stmt, kind: str) -> bool:
@@ -57,18 +62,19 @@ def _extents(indices: list[sym.Var]) -> list[Dim]:
 
 
 def _threads_for(body: tir.Body) -> int:
+    """How many threads a block needs: as many as its longest nest of threadIdx loops has iterations."""
     most = 1
     for stmt in body:
         if indices := _nest(stmt, "threadIdx")[0]:
             count = sym.product(_extents(indices))
-            most = max(most, min(count, _MOST_THREADS) if isinstance(count, int) else _USUAL_THREADS)
+            most = max(most, min(count, _MAX_THREADS) if isinstance(count, int) else _USUAL_THREADS)
         else:
             most = max([most, *map(_threads_for, stmt.bodies())])
     return most
 
 
-def _is_small(buffer: tir.Buffer) -> bool:
-    return isinstance(buffer.size, int) and buffer.size * dtypes.itemsize(buffer.dtype) <= _MOST_LOCAL_BYTES
+def _fits(buffer: tir.Buffer, limit: int) -> bool:
+    return isinstance(buffer.size, int) and buffer.size * dtypes.itemsize(buffer.dtype) <= limit
 
 
 def in_global_memory(plan: Plan, buffer: tir.Buffer, owner: Dim = 0, owners: Dim = 1) -> Relocator:
@@ -86,13 +92,13 @@ def for_one_thread(plan: Plan, body: tir.Body, thread: Dim = 0, threads: Dim = 1
     written: list[tir.Stmt] = []
     for position, stmt in enumerate(body):
         match stmt:
-            case tir.Allocate(buffer) if not _is_small(buffer):
+            case tir.Allocate(buffer) if not _fits(buffer, _MAX_PRIVATE_BYTES):
                 moved = in_global_memory(plan, buffer, thread, threads)
                 return (*written, *inner(moved.body(body[position + 1 :])))
             case tir.For(mark=mark) if mark.startswith(tir.TENSORIZED):
                 raise ScheduleError("tensorize: cuda uses its matrix instructions only in its own schedules")
             case tir.For(var, statements, mark=mark):
-                is_short = isinstance(var.extent, int) and 0 < var.extent <= _MOST_UNROLLED
+                is_short = isinstance(var.extent, int) and 0 < var.extent <= _MAX_UNROLLED
                 is_unrolled = is_short and mark.startswith(("unroll", "vectorized", "vthread"))
                 stmt = (Unrolled if is_unrolled else tir.For)(var, inner(statements))
             case tir.Lanes(var, statements):
@@ -119,24 +125,28 @@ def _stored(stmt: tir.Stmt) -> set[Any]:
 
 @dataclass
 class _Launch:
+    """Writes the body of a nest of blockIdx loops, which has `blocks` iterations."""
+
     plan: Plan
     block: Block
     blocks: Dim
 
     def _alone(self, *body: tir.Stmt) -> None:
+        """Statements that a thread runs for itself, and that hold no barrier."""
         block = self.block
         thread, threads = block.number * block.threads + block.thread, self.blocks * block.threads
         for stmt in for_one_thread(self.plan, body, thread, threads):
             block.emit(stmt)
 
     def _shared(self, buffer: tir.Buffer) -> tuple[tir.Rewriter, tir.Buffer | None]:
-        if not _is_small(buffer):
+        """Room for a buffer that the whole block uses: what moves it there, and any shared memory for it."""
+        if not _fits(buffer, _MAX_SHARED_BYTES):
             return in_global_memory(self.plan, buffer, self.block.number, self.blocks), None
         memory = self.block.shared([int(size) for size in buffer.shape], buffer.dtype, buffer.name)
         return tir.Rewriter(buffers={buffer: memory}), memory
 
     def _around(self, stmt: tir.For | tir.If, write: Callable[[tir.Body], None]) -> None:
-        """A loop or a branch that all threads take alike."""
+        """A loop or a branch that all threads take alike, so that `write` may put barriers in it."""
         bodies = []
         for body in stmt.bodies():
             with self.block.collect() as written:
@@ -147,7 +157,7 @@ class _Launch:
         )
 
     def together(self, body: tir.Body, is_first: bool = False) -> None:
-        """Statements that all threads of the block reach."""
+        """Statements that all threads of the block reach. Barriers keep those statements in order."""
         block = self.block
         for position, stmt in enumerate(body):
             if isinstance(stmt, tir.Allocate):
@@ -156,7 +166,7 @@ class _Launch:
                 block.barrier()
             is_first, changed = False, _stored(stmt)
             if _is_bound(stmt, "threadIdx"):
-                self._share_out(*_nest(stmt, "threadIdx"))
+                self._thread_loops(*_nest(stmt, "threadIdx"))
             elif isinstance(stmt, tir.For | tir.If) and has_bound_loops(stmt):
                 self._around(stmt, self.together)
             elif all(isinstance(each, tir.Register) for each in changed):
@@ -169,10 +179,11 @@ class _Launch:
                 with block.when(sym.equal(block.thread, 0)):
                     self._alone(stmt)
 
-    def _share_out(self, indices: list[sym.Var], body: tir.Body) -> None:
+    def _thread_loops(self, indices: list[sym.Var], body: tir.Body) -> None:
+        """A nest of threadIdx loops."""
         block, extents = self.block, _extents(indices)
         count = sym.product(extents)
-        with block.shared_out(count, block.thread, block.threads, unroll=False) as item:
+        with block.strided(count, block.thread, block.threads, unroll=False) as item:
             named = [
                 block.name(x, var.name, var.extent) for var, x in zip(indices, sym.unravel(item, extents))
             ]
@@ -183,7 +194,11 @@ class _Launch:
                 self._alone(*body)
 
     def _in_step(self, body: tir.Body, private: Set[Any], shared: Set[Any] = frozenset()) -> None:
-        """Statements that each thread runs for itself, in the same order. `private` differs among them."""
+        """Statements that every thread runs for itself, and so may hold barriers.
+
+        `private` has the indices, variables and buffers whose values differ among the threads. `shared` has
+        the buffers that have already moved to shared memory, and that the block fills together.
+        """
         own = [stmt.buffer for stmt in body if isinstance(stmt, tir.Allocate)]
         private = {*private, *own, *(stmt.register for stmt in body if isinstance(stmt, tir.Declare))}
 
@@ -191,10 +206,11 @@ class _Launch:
             return all((private - {but}).isdisjoint(expr.vars | expr.reads) for expr in exprs)
 
         def is_filled_alike(buffer: tir.Buffer) -> bool:
+            """Whether each thread would put the same values into `buffer`, so that one copy serves all."""
             fills = [stmt for stmt in body if buffer in _stored(stmt)]
             exprs = tuple(expr for stmt in tir.walk(tuple(fills)) for expr in stmt.exprs())
             return (
-                _is_small(buffer)
+                _fits(buffer, _MAX_SHARED_BYTES)
                 and is_alike(exprs, buffer)
                 and all(len(_stored(stmt)) == 1 for stmt in fills)
             )
@@ -204,24 +220,20 @@ class _Launch:
                 moved, memory = self._shared(stmt.buffer)
                 rest = moved.body(tuple(other for other in body if other is not stmt))
                 return self._in_step(rest, private, {*shared, memory})
-        if not all(map(_is_small, own)):
-            return self._with_large_buffers(body, private, shared)
+            if isinstance(stmt, tir.Allocate) and not _fits(stmt.buffer, _MAX_PRIVATE_BYTES):
+                thread = self.block.number * self.block.threads + self.block.thread
+                moved = in_global_memory(self.plan, stmt.buffer, thread, self.blocks * self.block.threads)
+                rest = moved.body(tuple(other for other in body if other is not stmt))
+                return self._in_step(rest, {*private, self.block.thread}, shared)
         for stmt in body:
             allocates = any(isinstance(each, tir.Allocate) and each.shared for each in tir.walk((stmt,)))
             if not shared.isdisjoint(_stored(stmt)):
-                self.together((stmt,))
+                self.together((stmt,))  # which first waits until all have read the old values
                 self.block.barrier()
             elif allocates and isinstance(stmt, tir.For | tir.If) and is_alike(stmt.exprs()):
                 self._around(stmt, lambda inner: self._in_step(inner, private))
             else:
                 self._alone(stmt)
-
-    def _with_large_buffers(self, body: tir.Body, private: Set[Any], shared: Set[Any]) -> None:
-        large = next(x for x in body if isinstance(x, tir.Allocate) and not _is_small(x.buffer))
-        thread = self.block.number * self.block.threads + self.block.thread
-        moved = in_global_memory(self.plan, large.buffer, thread, self.blocks * self.block.threads)
-        rest = moved.body(tuple(stmt for stmt in body if stmt is not large))
-        self._in_step(rest, {*private, self.block.thread}, shared)
 
 
 def schedule_bound(plan: Plan, stmt: tir.Stmt) -> None:

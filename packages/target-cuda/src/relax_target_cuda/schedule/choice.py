@@ -1,4 +1,10 @@
-"""Which schedule a kernel gets."""
+"""Which schedule a kernel gets.
+
+if it is written as loops:               `loops`, or `bound` if a user has scheduled them
+if it is a sum of products:              `product`
+if it is an attention:                   `attention`
+otherwise:                               `rows`, which leaves formulas with no long reduction to `maps`
+"""
 
 from __future__ import annotations
 
@@ -18,19 +24,20 @@ from relax_target_cuda.schedule.attention.decoding import schedule_decoding
 from relax_target_cuda.schedule.attention.heads import Heads
 from relax_target_cuda.schedule.attention.tiled import schedule_tiles
 from relax_target_cuda.schedule.loops import schedule_loops
-from relax_target_cuda.schedule.plan import Packed, Plan
+from relax_target_cuda.schedule.plan import Packed, Plan, at_least
 from relax_target_cuda.schedule.product.contraction import schedule_contraction
-from relax_target_cuda.schedule.product.planes import Tables
-from relax_target_cuda.schedule.product.sums import DTYPES
+from relax_target_cuda.schedule.product.planes import PackedTables
+from relax_target_cuda.schedule.product.sums import SUM_TYPES
 from relax_target_cuda.schedule.rows import schedule_formula
-from relax_target_cuda.schedule.runs import full_width
+from relax_target_cuda.schedule.vectors import full_width
 from relax_target_cuda.statements import Scheduled
 
 
 def transposed_weights(func: te.PrimFunc, constants: Mapping[int, Array]) -> frozenset[int]:
-    """The weights of a product that are views of another matrix, transposed, as those of `linear` are.
+    """The positions of a product's weights that are transposed views, as those of `linear` are.
 
-    They are read as they lie. That suits a product of one row, and a table of tokens is then stored once.
+    The kernel is passed the matrix behind such a view. That layout suits a product of one row, and an
+    embedding table that is also the output layer is then stored once.
     """
     output = func.outputs[0]
     if func.schedule or not isinstance(output, te.Computed) or not reductions(output.body):
@@ -56,31 +63,35 @@ def schedule(
         return plan.finish("loops")
     if isinstance(output, te.Computed) and not sym.same(output.size, 0):
         nest = Nest.of(output)
-        nest = replace(nest, value=functools.reduce(plan.turn, sorted(transposed), nest.value))
-        return plan.finish(_schedule_versions(plan, nest))
+        value = functools.reduce(plan.with_transposed_input, sorted(transposed), nest.value)
+        return plan.finish(_schedule_by_alignment(plan, replace(nest, value=value)))
     return plan.finish("empty")
 
 
-def _schedule_versions(plan: Plan, nest: Nest) -> str:
-    """Vectors need rows that are multiples of them. Where the length of a row is a symbol, a second version
-    of the kernel knows that it is one, and the host picks."""
+def _schedule_by_alignment(plan: Plan, nest: Nest) -> str:
+    """Write two versions of a kernel whose rows have a symbolic length. The host picks one in each call.
+
+    The first knows that the rows are whole vectors, so all its accesses are aligned. The second takes any
+    length, and must do extra work to use vectors.
+    """
     tensors = [t for t in (*plan.func.inputs, *plan.func.outputs) if t.ndim and dtypes.is_float(t.dtype)]
     rows = {t.shape[-1]: t for t in tensors if isinstance(t.shape[-1], sym.Var)}
+    # A purely elementwise kernel has no rows, and attention moves its vectors along features of fixed size.
     is_flat = not reductions(nest.value) and len(nest.flattened(plan.flat).merged().axes) < 2
     if not rows or is_flat or Attention.find(nest):
         return _schedule_nest(plan, nest)
-    unit = max(full_width(tensor.dtype) for tensor in rows.values())
-    is_ragged = sym.minimum(sym.total(length % unit for length in rows), 1)
-    with plan.version(1 - is_ragged):
-        lengths = {length: plan.size(length // unit, "vectors") * unit for length in rows}
-        _schedule_nest(
-            plan, _with_sizes(plan, nest, {n: m for n, m in lengths.items() if isinstance(n, sym.Var)})
-        )
-    with plan.version(is_ragged):
+    width = max(full_width(tensor.dtype) for tensor in rows.values())
+    is_unaligned = at_least(sym.total(length % width for length in rows), 1)
+    with plan.version(1 - is_unaligned):
+        # Written as `vectors * width`, a length is a multiple of the width for all to see.
+        lengths = {n: plan.size(n // width, "vectors") * width for n in rows if isinstance(n, sym.Var)}
+        _schedule_nest(plan, _with_sizes(plan, nest, lengths))
+    with plan.version(is_unaligned):
         return _schedule_nest(plan, nest)
 
 
 def _with_sizes(plan: Plan, nest: Nest, sizes: dict[sym.Var, Dim]) -> Nest:
+    """The nest with `sizes` in the place of those symbols."""
     # The shapes of tensors keep the old symbols, so their strides are written out first.
     flat = {tensor: buffer for tensor, buffer in plan.flat.items() if not plan.is_constant(tensor)}
     axes = {axis: sym.Var(axis.name, extent=sym.substitute(tir.extent_of(axis), sizes)) for axis in nest.axes}
@@ -89,15 +100,16 @@ def _with_sizes(plan: Plan, nest: Nest, sizes: dict[sym.Var, Dim]) -> Nest:
 
 def _schedule_nest(plan: Plan, nest: Nest) -> str:
     """Fill `plan`, and give the name of the schedule that did."""
-    contraction, tables = Contraction.find(nest), Tables(plan)
-    if contraction and contraction.node.dtype in DTYPES and not sym.same(size_of(contraction.node.axes), 0):
-        schedule_contraction(plan, contraction, tables)
+    product, tables = Contraction.find(nest), PackedTables(plan)
+    if product and product.node.dtype in SUM_TYPES and not sym.same(size_of(product.node.axes), 0):
+        schedule_contraction(plan, product, tables)
         return "contraction"
     nest = replace(nest, value=tables.rewritten(nest.value))
     attention = Attention.find(nest)
-    if attention and attention.node.dtype in DTYPES and attention.product.dtype == attention.node.dtype:
+    if attention and attention.node.dtype in SUM_TYPES and attention.product.dtype == attention.node.dtype:
         heads = Heads(plan, attention)
-        schedule_tiles(plan, heads, 1 - schedule_decoding(plan, heads))
+        has_few_queries = schedule_decoding(plan, heads)
+        schedule_tiles(plan, heads, 1 - has_few_queries)
         return "attention"
     schedule_formula(plan, nest.flattened(plan.flat).merged())
     return "rows"

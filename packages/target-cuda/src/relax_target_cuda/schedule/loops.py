@@ -1,4 +1,10 @@
-"""Kernels that are already loops. A parallel loop is a launch, with a thread for each iteration."""
+"""Kernels that are already loops, such as scans and scatters.
+
+for each statement at the top of the kernel:
+    a parallel loop                  a launch, with a thread for each iteration
+    loops that a user has bound      a launch, which `bound` writes
+    anything else                    a launch of one thread, shared with its neighbours of this kind
+"""
 
 from __future__ import annotations
 
@@ -9,11 +15,14 @@ from relax_target_cuda.schedule.bound import for_one_thread, has_bound_loops, in
 from relax_target_cuda.schedule.plan import Plan
 
 _THREADS = 64
-"""Iterations are long and few, so small blocks spread them over more multiprocessors."""
+"""The threads of a block. An estimate: iterations are long and few, and small blocks spread them out."""
 
 
 def _is_parallel(stmt: tir.Stmt) -> bool:
-    """A loop that keeps memory for each thread of a CPU is not: it has such memory for one."""
+    """Whether `stmt` is a loop that can be a launch. The host must know its length.
+
+    A loop that keeps scratch memory for each thread of a CPU cannot, since it is given enough for one.
+    """
     return (
         isinstance(stmt, tir.For)
         and stmt.parallel
@@ -22,53 +31,55 @@ def _is_parallel(stmt: tir.Stmt) -> bool:
     )
 
 
-def _joins(loop: tir.For) -> bool:
-    """Whether the body of `loop` is a loop that only fills a row, which threads can then share too."""
+def _with_inner_loop(loop: tir.For) -> list[tir.For]:
+    """`loop`, and also its body if that is a loop which only fills a row. Threads can then share both."""
     match loop.body:
-        case (tir.For(var, (tir.Store(target, value),)),):
-            independent = target.buffer not in value.reads and tir.FROM_DATA not in target.vars
-            fixed = not sym.free_vars(var.extent) & {loop.var, tir.FROM_DATA}
-            return independent and fixed and sym.same(sym.stride_of(target.offset, var), 1)
-    return False
+        case (tir.For(var, (tir.Store(target, value),)) as inner,):
+            is_independent = target.buffer not in value.reads and tir.FROM_DATA not in target.vars
+            has_fixed_length = not sym.free_vars(var.extent) & {loop.var, tir.FROM_DATA}
+            if is_independent and has_fixed_length and sym.same(sym.stride_of(target.offset, var), 1):
+                return [loop, inner]
+    return [loop]
 
 
 def _in_parallel(plan: Plan, loop: tir.For) -> None:
-    loops = [loop, loop.body[0]] if _joins(loop) else [loop]
-    fors = [stmt for stmt in loops if isinstance(stmt, tir.For)]
-    extents = [sym.maximum(tir.extent_of(stmt.var), 0) for stmt in fors]
+    loops = _with_inner_loop(loop)
+    extents = [sym.maximum(tir.extent_of(stmt.var), 0) for stmt in loops]
     count = sym.product(extents)
     with plan.phase("parallel", sym.ceildiv(count, _THREADS), _THREADS) as block:
         item = block.name(block.number * _THREADS + block.thread, "item")
         with block.when(item < count):
-            indices = zip(fors, sym.unravel(item, extents))
+            indices = zip(loops, sym.unravel(item, extents))
             rewriter = tir.Rewriter({stmt.var: block.name(index, "task") for stmt, index in indices})
-            for stmt in for_one_thread(plan, rewriter.body(fors[-1].body), item, count):
+            for stmt in for_one_thread(plan, rewriter.body(loops[-1].body), item, count):
                 block.emit(stmt)
+
+
+def _in_one_thread(plan: Plan, body: tir.Body) -> None:
+    # Loops that ask which thread of a CPU runs them are told that it is the first.
+    threads = {stmt.thread: 0 for stmt in body if isinstance(stmt, tir.For) and stmt.thread is not None}
+    with plan.phase("serial", 1, 1) as block:
+        for stmt in for_one_thread(plan, tir.Rewriter(threads).body(body) if threads else body):
+            block.emit(stmt)
 
 
 def schedule_loops(plan: Plan, body: tir.Body) -> None:
-    def is_launch(stmt: tir.Stmt) -> bool:
-        return not private and (_is_parallel(stmt) or has_bound_loops(stmt))
+    # A variable at the top lives in a register, and so cannot last from one launch to the next.
+    needs_one_launch = any(isinstance(stmt, tir.Declare) for stmt in body)
 
-    # What the top level declares lives in the registers of one thread.
-    private = any(isinstance(stmt, tir.Declare) for stmt in body)
-    if any(map(is_launch, body)):  # its buffers must last from one launch to the next
+    def is_launch(stmt: tir.Stmt) -> bool:
+        return not needs_one_launch and (_is_parallel(stmt) or has_bound_loops(stmt))
+
+    if any(map(is_launch, body)):  # a buffer at the top can last, if it moves to global memory
         for allocation in [stmt for stmt in body if isinstance(stmt, tir.Allocate)]:
-            body = in_global_memory(plan, allocation.buffer).body(
-                tuple(x for x in body if x is not allocation)
-            )
-    for launches, statements in groupby(body, is_launch):
-        if launches:
-            for stmt in statements:
-                if isinstance(stmt, tir.For) and not has_bound_loops(stmt):
-                    _in_parallel(plan, stmt)
-                else:
-                    schedule_bound(plan, stmt)
+            rest = tuple(stmt for stmt in body if stmt is not allocation)
+            body = in_global_memory(plan, allocation.buffer).body(rest)
+    for are_launches, statements in groupby(body, is_launch):
+        if not are_launches:
+            _in_one_thread(plan, tuple(statements))
             continue
-        with plan.phase("serial", 1, 1) as block:
-            serial = tuple(statements)
-            threads = {
-                stmt.thread: 0 for stmt in serial if isinstance(stmt, tir.For) and stmt.thread is not None
-            }
-            for stmt in for_one_thread(plan, tir.Rewriter(threads).body(serial) if threads else serial):
-                block.emit(stmt)
+        for stmt in statements:
+            if isinstance(stmt, tir.For) and not has_bound_loops(stmt):
+                _in_parallel(plan, stmt)
+            else:
+                schedule_bound(plan, stmt)

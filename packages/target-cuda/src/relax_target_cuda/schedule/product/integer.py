@@ -1,6 +1,7 @@
-"""Products of 8-bit levels whose scales and zero points are the same along the whole depth.
+"""Products of 8-bit operands whose scales and zero points are the same along the whole depth.
 
-The levels are multiplied as they are, into exact int32 sums, and the epilogue makes up for the rest:
+An operand is `level * scale + offset`, where the *level* is the stored integer. The levels are multiplied as
+they are, into exact int32 sums, and the epilogue makes up for the rest:
 
     sum((a * s + p) * (b * t + q)) = s * t * sum(a * b) + s * q * sum(a) + p * t * sum(b) + p * q * depth
 """
@@ -17,18 +18,21 @@ from relax_target_cuda.schedule.product.staging import unwidened
 from relax_target_cuda.schedule.product.sums import BYTES
 from relax_target_cuda.schedule.rows import schedule_formula
 
-_DEEPEST = 1 << 15
-"""Up to this depth no sum of products of bytes overflows. An integer result may wrap anyway."""
+_MAX_EXACT_DEPTH = 1 << 15
+"""Up to this depth, no sum of products of bytes overflows int32. An integer result may wrap at any depth."""
 
 
 @dataclass(frozen=True)
 class _Factor:
+    """An operand as `level * scale + offset`."""
+
     level: tir.Expr
     scale: tir.Expr
     offset: tir.Expr | None
 
     @staticmethod
     def of(expr: tir.Expr, depth: sym.Var) -> _Factor | None:
+        """None unless the level is a byte, and the rest does not change along the depth."""
         level, *parts = (
             expr.args if isinstance(expr, tir.Decoded) else (unwidened(expr), tir.const(1, expr.dtype))
         )
@@ -40,7 +44,7 @@ class _Factor:
 
 
 def _sum_of_levels(plan: Plan, matrices: Matrices, level: tir.Expr, outer: sym.Var) -> tir.Expr:
-    """For each row or column. Those of constants are added up now, and others by a launch of their own."""
+    """The sum over the depth for each row or column: now for a constant, and else by a launch of its own."""
     axes, k = (matrices.batch, outer), sym.Var("k", extent=tir.extent_of(matrices.depth))
     shape = list(map(tir.extent_of, axes))
     total = tir.Reduce.make("sum", (tir.substitute(level, {matrices.depth: k}),), (k,))
@@ -51,14 +55,14 @@ def _sum_of_levels(plan: Plan, matrices: Matrices, level: tir.Expr, outer: sym.V
     return place
 
 
-def on_levels(plan: Plan, matrices: Matrices) -> Matrices | None:
+def as_integer_product(plan: Plan, matrices: Matrices) -> Matrices | None:
     """The same work as a product of bytes, if it is one."""
     a, b = (_Factor.of(expr, matrices.depth) for expr in (matrices.a, matrices.b))
     dtype, depth = matrices.result.dtype, tir.extent_of(matrices.depth)
     if a is None or b is None:
         return None
     # In floats, the terms of offsets would cancel each other's leading digits.
-    is_plain = a.offset is None and b.offset is None and sym.bounds(depth)[1] <= _DEEPEST
+    is_plain = a.offset is None and b.offset is None and sym.bounds(depth)[1] <= _MAX_EXACT_DEPTH
     if dtype != "int32" and not (dtypes.is_float(dtype) and is_plain):
         return None
     result = tir.Register("levels", "int32")

@@ -12,7 +12,10 @@ from relax_target_cuda.schedule.plan import Plan
 
 @dataclass(frozen=True)
 class Matrices:
-    """`result` is the sum over `depth` of `a * b`, and `epilogue` stores a formula of it.
+    """For each `batch`, `row` and `column`, `result` is the sum over `depth` of `a * b`.
+
+    `epilogue` stores a formula of that result. In a convolution, a row is an output pixel and the depth is a
+    window's channels, so `a` is a formula that finds the input's element (implicit im2col).
 
     The epilogue is flattened. The operands are not, so that constant ones can still be evaluated.
     """

@@ -1,8 +1,15 @@
-"""Multiplying tiles in shared memory into sums in registers, by plain arithmetic or on the tensor cores."""
+"""Multiplying two tiles in shared memory into sums in registers, with FMA or on the tensor cores.
+
+for each few elements of the tiles' depth:
+    a, b = this thread's parts of the two tiles      # into registers
+    for each of its rows and each of its columns:
+        sums[row, column] += a[row] . b[column]
+"""
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,28 +17,33 @@ from relax import dtypes, sym, tir
 from relax.sym import Dim
 from relax_target_cuda.machine import Machine
 from relax_target_cuda.schedule.block import Block
+from relax_target_cuda.schedule.product.epilogue import RESULT_PADDING
 from relax_target_cuda.schedule.product.staging import Tile, unwidened
-from relax_target_cuda.schedule.runs import full_width
+from relax_target_cuda.schedule.vectors import full_width
 from relax_target_cuda.statements import WARP, Copy, LoadMatrices, Mma
 
-DTYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64")
+SUM_TYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64")
 """The types that products can be summed in."""
 BYTES = ("int8", "uint8")
-_UNROLLED_STEPS = 8
-"""With more, the compiler reads so far ahead that it runs out of registers."""
+SQUARE = 16
+"""The side of the squares that the tensor cores work on. `mma.sync` gives half of one, 16 by 8 sums."""
+_MMA_DEPTH_BYTES = 32
+"""How much of each row one `mma.sync` multiplies, whatever the type."""
+_MAX_UNROLLED_STEPS = 8
+"""The most steps of the depth that are unrolled. With more, ptxas loads so far ahead that it spills."""
 
 
-class Product:
-    """The sums of `a` times `b`, which start at zero, spread over the threads of a block.
+class Product(ABC):
+    """The sums of `a` times `b`, which start at zero, spread over the registers of a block's threads.
 
-    With several `slices`, the block is that many teams. Each has sums of its own, over a part of the depth.
-    `down` is how many of its threads or warps lie above each other, if that matters.
+    With several `slices`, the threads are split into that many groups. Each group has all the sums, over its
+    own part of the depth. `down` fixes among how many threads or warps the rows are divided.
     """
 
     rows: int
     """How many rows a thread has sums of."""
     row_members: int
-    """How many neighbouring threads share those rows."""
+    """How many neighbouring threads share each of those rows."""
 
     def __init__(
         self,
@@ -42,69 +54,78 @@ class Product:
         dtype: str | None = None,
         down: int | None = None,
     ) -> None:
-        self._down = down
-        self.block, self.a, self.b, self.slices = block, a, b, slices
-        self.team = block.threads // slices
-        self.slice = block.name(block.thread // self.team, "slice", slices)
+        self.block, self.a, self.b, self.slices, self._down = block, a, b, slices, down
+        self.slice_threads = block.threads // slices
+        self.slice = block.name(block.thread // self.slice_threads, "slice", slices)
         dtype = dtype or ("int32" if a.buffer.dtype in BYTES else dtypes.arithmetic(a.buffer.dtype))
-        self.sums = block.local((a.outer * b.outer // self.team,), dtype, "sums")
+        self.sums = block.local((a.outer * b.outer // self.slice_threads,), dtype, "sums")
         self._arrange()
-        with block.unrolled(int(self.sums.size)) as position:
-            block.store(self.sums, position, 0)
+        with block.unrolled(int(self.sums.size)) as number:
+            block.store(self.sums, number, 0)
 
+    @abstractmethod
     def _arrange(self) -> None:
         """Decide which sums are this thread's."""
-        raise NotImplementedError
 
+    @abstractmethod
     def position(self, number: Dim) -> tuple[Dim, Dim]:
-        """The row and the column of one of this thread's sums."""
-        raise NotImplementedError
+        """The row and the column in the tile of `sums[number]`."""
 
+    @abstractmethod
     def _number(self, row: Dim, column: Dim) -> Dim:
-        """The sum in one of this thread's rows and one of its columns."""
-        raise NotImplementedError
+        """The index in `sums` for a row and a column, each counted among this thread's own."""
+
+    @abstractmethod
+    def accumulate(self, stage: Dim = 0, b_stage: Dim | None = None) -> None:
+        """Add the product of the tiles in a stage, which for `b` may be another."""
 
     @contextmanager
     def in_row(self, row: Dim) -> Iterator[Dim]:
+        """A loop over the indices in `sums` of one of this thread's rows."""
         with self.block.unrolled(int(self.sums.size) // self.rows) as column:
             yield self._number(row, column)
 
     def _grid(self, members: int) -> tuple[int, int]:
-        """How many of the members to put down and across, so that the part of each is nearly square."""
-        down = self._down or 1
-        while (
-            not self._down and down < members and self.a.outer // down >= self.b.outer * down // members * 2
-        ):
+        """How many threads or warps to put down the tile, and how many across.
+
+        The part of each should be nearly square, since that has the most sums for each operand it loads.
+        """
+        if self._down:
+            return self._down, members // self._down
+        down = 1
+        while down < members and self.a.outer // down >= 2 * (self.b.outer * down // members):
             down *= 2
         return down, members // down
 
-    def accumulate(self, stage: Dim = 0, b_stage: Dim | None = None) -> None:
-        """Add the product of the tiles in a stage, which for `b` may be another."""
-        raise NotImplementedError
-
     @contextmanager
     def _steps(self, step: int) -> Iterator[Dim]:
+        """A loop over this slice's part of the depth, `step` elements at a time."""
         share = self.a.depth // self.slices
         count = share // step
-        batch = count if count <= _UNROLLED_STEPS else math.gcd(count, _UNROLLED_STEPS // 2)
-        with self.block.loop(count // batch, "steps") as turn, self.block.unrolled(batch, "k") as k:
-            yield self.slice * share + (turn * batch + k) * step
+        batch = count if count <= _MAX_UNROLLED_STEPS else math.gcd(count, _MAX_UNROLLED_STEPS // 2)
+        with self.block.loop(count // batch, "steps") as outer, self.block.unrolled(batch, "k") as inner:
+            yield self.slice * share + (outer * batch + inner) * step
 
-    def room(self, name: str) -> tir.Buffer:
-        """Shared memory for the sums, by slice, row and column."""
-        return self.block.shared((self.slices, self.a.outer, self.b.outer + 4), self.sums.dtype, name)
-
-    def spill(self, room: tir.Buffer) -> None:
-        with self.block.unrolled(int(self.sums.size)) as number:
-            self.block.store(room, (self.slice, *self.position(number)), self.sums[number])
+    def to_shared_memory(self) -> tir.Buffer:
+        """All threads' sums, by slice, row and column. They take over the memory of the operands' tiles."""
+        block, shape = self.block, (self.slices, self.a.outer, self.b.outer + RESULT_PADDING)
+        block.barrier()
+        result = block.shared(shape, self.sums.dtype, "result")
+        with block.unrolled(int(self.sums.size)) as number:
+            block.store(result, (self.slice, *self.position(number)), self.sums[number])
+        block.barrier()
+        return result
 
 
 class ScalarProduct(Product):
-    """Each thread has a small tile of sums, and reads its operands from shared memory as vectors."""
+    """With FMA. Each thread has a small tile of sums, and reads its operands from shared memory as vectors.
+
+    In the methods, `side` is 0 for `a` and the rows, and 1 for `b` and the columns.
+    """
 
     def _arrange(self) -> None:
-        self._members = self._grid(self.team)
-        places = sym.unravel(self.block.thread % self.team, self._members)
+        self._members = self._grid(self.slice_threads)
+        places = sym.unravel(self.block.thread % self.slice_threads, self._members)
         self._places = [self.block.name(i, name, n) for i, name, n in zip(places, "yx", self._members)]
         self._counts = self.a.outer // self._members[0], self.b.outer // self._members[1]
         self._step = full_width(self.sums.dtype)
@@ -113,28 +134,34 @@ class ScalarProduct(Product):
     def _number(self, row: Dim, column: Dim) -> Dim:
         return row * self._counts[1] + column
 
-    def _run(self, side: int) -> int:
-        """How many neighbouring rows or columns a thread has: a vector's worth, if they are adjacent."""
+    def _adjacent(self, side: int) -> int:
+        """How many of a thread's rows or columns are neighbours: a vector's worth, if one load has them."""
         return 1 if (self.a, self.b)[side].along_depth else min(self._step, self._counts[side])
 
     def _outer(self, side: int, number: Dim) -> Dim:
-        run = self._run(side)
-        return (number // run * self._members[side] + self._places[side]) * run + number % run
+        """The place in the tile of one of this thread's rows or columns.
+
+        Those of neighbouring threads are interleaved, so that a warp's loads fall in different banks.
+        """
+        adjacent = self._adjacent(side)
+        return (number // adjacent * self._members[side] + self._places[side]) * adjacent + number % adjacent
 
     def position(self, number: Dim) -> tuple[Dim, Dim]:
         return self._outer(0, number // self._counts[1]), self._outer(1, number % self._counts[1])
 
     def _read(self, side: int, depth: Dim, stage: Dim) -> tir.Buffer:
-        block, tile, count, run = self.block, (self.a, self.b)[side], self._counts[side], self._run(side)
+        """This thread's rows or columns for one step, in registers and in the order of the tile."""
+        block, tile = self.block, (self.a, self.b)[side]
+        count, adjacent = self._counts[side], self._adjacent(side)
         shape = (count, self._step) if tile.along_depth else (self._step, count)
         values = block.local(shape, self.sums.dtype, "ab"[side])
-        with block.unrolled(count // run) as i:
-            outer = self._outer(side, i * run)
+        with block.unrolled(count // adjacent) as i:
+            outer = self._outer(side, i * adjacent)
             if tile.along_depth:
                 block.emit(Copy(values[i, 0], tile.at(outer, depth, stage), self._step))
             else:
                 with block.unrolled(self._step) as k:
-                    block.emit(Copy(values[k, i * run], tile.at(outer, depth + k, stage), run))
+                    block.emit(Copy(values[k, i * adjacent], tile.at(outer, depth + k, stage), adjacent))
         return values
 
     def accumulate(self, stage: Dim = 0, b_stage: Dim | None = None) -> None:
@@ -142,45 +169,56 @@ class ScalarProduct(Product):
         with self._steps(self._step) as depth:
             a, b = self._read(0, depth, stage), self._read(1, depth, stage if b_stage is None else b_stage)
             with block.unrolled(self._step) as k, block.unrolled(rows) as i, block.unrolled(columns) as j:
-                left, right = (
-                    a[i, k] if self.a.along_depth else a[k, i],
-                    b[j, k] if self.b.along_depth else b[k, j],
-                )
-                block.store(self.sums, i * columns + j, tir.fma(left, right, self.sums[i * columns + j]))
+                left = a[i, k] if self.a.along_depth else a[k, i]
+                right = b[j, k] if self.b.along_depth else b[k, j]
+                number = self._number(i, j)
+                block.store(self.sums, number, tir.fma(left, right, self.sums[number]))
 
 
 class TensorProduct(Product):
-    """Each warp has a tile of sums, in squares of 16 by 16 that take two `mma.sync` for each step.
+    """With `mma.sync`. Each warp has a tile of sums, in squares that take two instructions for each step.
 
-    An operand of a square is four quarters, in one register each. Lane `4 * g + t` has the `t`th word of
-    row `g` of each quarter, and of the sums, columns `2 * t` and `2 * t + 1` of rows `g` and `g + 8`.
+    The instruction fixes which lane holds what. The operand of a square is 16 rows of 32 bytes. It has four
+    quarters, of 8 rows and 16 bytes, and each lane holds one word of each: these are its *fragment*. Lane
+    `4 * g + t` has word `t` of row `g`. Of each 16 by 8 sums, it has the columns `2 * t` and `2 * t + 1` of
+    the rows `g` and `g + 8`.
     """
 
     def _arrange(self) -> None:
-        block, warps = self.block, self._grid(self.team // WARP)
-        self._squares = [tile.outer // 16 // count for tile, count in zip((self.a, self.b), warps)]
-        places = sym.unravel(block.thread % self.team // WARP, warps)
-        self._starts = [block.name(i, "warp", n) * 16 * s for i, n, s in zip(places, warps, self._squares)]
+        block, warps = self.block, self._grid(self.slice_threads // WARP)
+        self._squares = [tile.outer // SQUARE // count for tile, count in zip((self.a, self.b), warps)]
+        places = sym.unravel(block.thread % self.slice_threads // WARP, warps)
+        self._starts = [
+            block.name(place, "warp", count) * SQUARE * squares
+            for place, count, squares in zip(places, warps, self._squares)
+        ]
         self._lane = block.name(block.thread % WARP, "lane", WARP)
-        self._step = 32 // dtypes.itemsize(self.a.buffer.dtype)
+        self._step = _MMA_DEPTH_BYTES // dtypes.itemsize(self.a.buffer.dtype)
         self.rows, self.row_members = self._squares[0] * 2, 4
 
+    @property
+    def _sums_shape(self) -> tuple[int, ...]:
+        """The order of `sums`: by square down, by 8 columns across, by upper or lower row, and by column."""
+        return self._squares[0], self._squares[1] * 2, 2, 2
+
     def _number(self, row: Dim, column: Dim) -> Dim:
-        return ((row // 2 * self._squares[1] * 2 + column // 2) * 2 + row % 2) * 2 + column % 2
+        return sym.ravel((row // 2, column // 2, row % 2, column % 2), self._sums_shape)
 
     def position(self, number: Dim) -> tuple[Dim, Dim]:
-        down, across, lower, odd = sym.unravel(number, (self._squares[0], self._squares[1] * 2, 2, 2))
-        row = self._starts[0] + down * 16 + lower * 8 + self._lane // 4
-        return row, self._starts[1] + across * 8 + self._lane % 4 * 2 + odd
+        down, across, lower, odd = sym.unravel(number, self._sums_shape)
+        row, column = position_in_mma(self._lane, lower, odd)
+        return self._starts[0] + down * SQUARE + row, self._starts[1] + across * 8 + column
 
     def _read(self, side: int, depth: Dim, stage: Dim) -> tir.Buffer:
+        """This lane's fragment of each of the warp's squares of `a` (`side` 0) or `b` (1), for one step."""
         block, tile, lane = self.block, (self.a, self.b)[side], self._lane
         fragments = block.local((self._squares[side], 4), "uint32", "ab"[side])
 
         def element(quarter: Dim, outer: Dim, k: Dim) -> tir.Expr:
-            # The quarters of `a` go down first, and those of `b` along the depth.
+            # The quarters of `a` go down first. Those of `b` go along the depth, for one instruction takes
+            # the first two, and the next one the others.
             further, deeper = (quarter // 2, quarter % 2) if side else (quarter % 2, quarter // 2)
-            start = self._starts[side] + square * 16 + further * 8
+            start = self._starts[side] + square * SQUARE + further * 8
             return tile.at(start + outer, depth + deeper * (self._step // 2) + k, stage)
 
         with block.unrolled(self._squares[side]) as square:
@@ -189,40 +227,50 @@ class TensorProduct(Product):
                     rounded = tir.Prim.make("to_tf32", "uint32", element(quarter, lane // 4, lane % 4))
                     block.store(fragments, (square, quarter), rounded)
             else:
-                row = element(lane // 8, lane % 8, 0) if tile.along_depth else element(lane // 8, 0, lane % 8)
-                block.emit(LoadMatrices(fragments[square, 0], row, transposed=not tile.along_depth))
+                # Eight lanes name the eight lines of each quarter, and `ldmatrix` hands out their words.
+                line = (lane % 8, 0) if tile.along_depth else (0, lane % 8)
+                address = element(lane // 8, *line)
+                block.emit(LoadMatrices(fragments[square, 0], address, transposed=not tile.along_depth))
         return fragments
 
     def _multiply(self, a: tir.Buffer, b: tir.Buffer) -> None:
         block, (down, across) = self.block, self._squares
         types = self.a.buffer.dtype, self.b.buffer.dtype
         with block.unrolled(down) as i, block.unrolled(across) as j, block.unrolled(2) as half:
-            sums = self.sums[((i * across + j) * 2 + half) * 4]
+            sums = self.sums[sym.ravel((i, j * 2 + half, 0, 0), self._sums_shape)]
             block.emit(Mma("_".join(types) if types[0] in BYTES else types[0], sums, a[i, 0], b[j, half * 2]))
 
     def accumulate(self, stage: Dim = 0, b_stage: Dim | None = None) -> None:
         with self._steps(self._step) as depth:
-            self._multiply(
-                self._read(0, depth, stage), self._read(1, depth, stage if b_stage is None else b_stage)
-            )
+            a, b = self._read(0, depth, stage), self._read(1, depth, stage if b_stage is None else b_stage)
+            self._multiply(a, b)
 
     def accumulate_sums(self, first: Product, stage: Dim) -> None:
-        """Add a product whose first operand is the sums of another, in 16 bits. Each warp has one row of
-        squares of both, and the eight sums that a lane has of a square are its share of an operand."""
-        block = self.block
+        """Add a product whose operand `a` is the sums of the product `first`, rounded to 16 bits.
+
+        They need not leave the registers: the eight sums that a lane has of a square are just the elements of
+        its fragment of that square. Each warp must have one row of squares in both products.
+        """
+        block, dtype = self.block, self.a.buffer.dtype
         with self._steps(self._step) as depth:
             a = block.local((1, 4), "uint32", "a")
             with block.unrolled(4) as quarter:
-                pair = (
-                    first.sums[depth // 2 + quarter * 2 + odd].astype(self.a.buffer.dtype) for odd in (0, 1)
-                )
+                pair = (first.sums[depth // 2 + quarter * 2 + odd].astype(dtype) for odd in (0, 1))
                 low, high = (tir.reinterpret(half, "uint16").astype("uint32") for half in pair)
                 block.store(a, (0, quarter), low | high << 16)
             self._multiply(a, self._read(1, depth, stage))
 
 
+def position_in_mma(lane: Dim, lower: Dim, odd: Dim) -> tuple[Dim, Dim]:
+    """The row and the column of one of the four sums that a lane has among 16 by 8."""
+    return lower * 8 + lane // 4, lane % 4 * 2 + odd
+
+
 def choose_product(machine: Machine, *factors: tir.Expr) -> tuple[type[Product], list[tir.Expr]]:
-    """How to multiply these factors, and each in the type that its tiles then have."""
+    """How to multiply these factors, and each in the type that its tiles then have.
+
+    The tensor cores are used where that rounds no operand, and for float32 only with `-tf32`.
+    """
     narrow = list(map(unwidened, factors))
     types = {factor.dtype for factor in narrow}
     if machine.has_mma and (types in ({"float16"}, {"bfloat16"}) or types <= set(BYTES)):

@@ -21,17 +21,19 @@ def _envelope(bounds: Iterable[Dim]) -> Dim:
     return from_terms(terms)
 
 
-class Reach:
-    """Bounds on the magnitude of indices, as polynomials in `sizes`."""
+class IndexBounds:
+    """Bounds on the magnitude of indices, as polynomials in `sizes`.
+
+    Every term counts as positive, so a bound also covers each partial result on the way to the index.
+    """
 
     def __init__(self, sizes: Iterable[sym.Var]) -> None:
         self._sizes = frozenset(sizes)
         self._bounds: dict[Dim, Dim | None] = {}
 
-    def limit(self, var: sym.Var, dim: Dim) -> bool:
-        """Note that `var` never exceeds `dim`, and return whether that bounds it."""
-        self._bounds[var] = bound = self.of(dim)
-        return bound is not None
+    def limit(self, var: sym.Var, dim: Dim) -> None:
+        """Note that `var` never exceeds `dim`."""
+        self._bounds[var] = self.of(dim)
 
     def of(self, dim: Dim) -> Dim | None:
         """The bound of `dim`, or None if it depends on data, and so always needs 64 bits."""
@@ -57,7 +59,7 @@ class Reach:
         return sym.total(terms)
 
     def _atom(self, atom: sym.Atom) -> Dim | None:
-        if isinstance(atom, tir.Value):
+        if isinstance(atom, tir.Value):  # of values from data, only a checked index has a bound
             return self.of(atom.expr.dims[1]) if isinstance(atom.expr, tir.Checked) else None
         if not isinstance(atom, sym.Apply):
             return abs(atom)
@@ -69,8 +71,8 @@ class Reach:
             return _envelope(bounds)
         divisor = atom.args[1]
         if not sym.free_vars(divisor) <= self._sizes or sym.bounds(divisor)[0] < 0:
-            return bounds[0]
-        # Kept as one atom: simplifying it could bring in negative coefficients.
+            return bounds[0]  # the host cannot know this divisor, but dividing makes nothing larger
+        # The quotient is kept as one atom, since simplifying it could bring in negative coefficients.
         rounded_up = (bounds[0] + bounds[1], sym.maximum(divisor, 1))
         if isinstance(rounded_up[0], int) and isinstance(rounded_up[1], int):
             return rounded_up[0] // rounded_up[1]

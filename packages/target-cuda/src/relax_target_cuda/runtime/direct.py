@@ -21,7 +21,7 @@ from relax_target_cuda.runtime.tensor import DeviceTensor
 if TYPE_CHECKING:
     from relax_target_cuda.runtime.runner import CUDARunner
 
-_OUTLINE = operator.attrgetter("shape", "dtype")
+_SHAPE_AND_TYPE = operator.attrgetter("shape", "dtype")
 
 
 def _whole(operand: host.Operand) -> host.Operand:
@@ -31,16 +31,18 @@ def _whole(operand: host.Operand) -> host.Operand:
 
 
 def _is_plain(ty: ir.Type) -> bool:
+    """Whether a parameter is a tensor of a known type and shape, or an integer that names a size."""
     if isinstance(ty, ir.TensorType):
         return ty.dtype is not None and ty.known is not None
     return isinstance(ty, ir.PrimType) and ty.dtype == "int64" and isinstance(ty.value, sym.Var)
 
 
-class StraightCall:
+class DirectCall:
     """A `Compiled` routine. Many threads may call it at once."""
 
     @staticmethod
-    def of(routine: host.Routine, runner: CUDARunner) -> StraightCall | None:
+    def of(routine: host.Routine, runner: CUDARunner) -> DirectCall | None:
+        """None unless the routine only checks its arguments, runs a segment, and returns its outputs."""
         match [instruction for instruction in routine.code if not isinstance(instruction, host.Release)]:
             case [host.Match() as check, host.Run() as run, host.Return(result)]:
                 params = tuple(map(host.Reg, range(routine.arity)))
@@ -48,15 +50,15 @@ class StraightCall:
                 sources = list(map(_whole, fields))
                 sizes = [ty.value for ty in check.types if isinstance(ty, ir.PrimType)]
                 shapes = [ty for ty in check.types if isinstance(ty, ir.TensorType)]
-                if (
-                    routine.arity == len(routine.params)
-                    and check.sources == params
-                    and all(map(_is_plain, check.types))
-                    and len(set(sizes) - set(ir.TupleType(shapes).symbols)) == len(sizes)
-                    and all(_whole(arg) in params for arg in run.args)
-                    and len(set(sources) & set(map(host.Reg, run.targets))) == len(sources)
-                ):
-                    return StraightCall(routine, check, run, result, runner)
+                checks_all = routine.arity == len(routine.params) and check.sources == params
+                # A size that two arguments give would have to be compared.
+                sizes_are_new = len(set(sizes) - set(ir.TupleType(shapes).symbols)) == len(sizes)
+                reads_params = all(_whole(arg) in params for arg in run.args)
+                # A result that is an argument, or that is returned twice, would have to be copied.
+                results_are_new = len(set(sources) & set(map(host.Reg, run.targets))) == len(sources)
+                are_plain = all(map(_is_plain, check.types))
+                if checks_all and are_plain and sizes_are_new and reads_params and results_are_new:
+                    return DirectCall(routine, check, run, result, runner)
         return None
 
     def __init__(
@@ -68,18 +70,23 @@ class StraightCall:
         runner: CUDARunner,
     ) -> None:
         self._runner, self._segment, self._arity = runner, run.segment, routine.arity
+
+        # Which arguments are tensors, and which are sizes. All later positions count among the tensors.
         types = {i: ty for i, ty in enumerate(check.types) if isinstance(ty, ir.TensorType)}
         sizes = {i: ty.value for i, ty in enumerate(check.types) if isinstance(ty, ir.PrimType)}
         self._tensors, self._sizes = list(types), list(sizes)
         self._written = [self._tensors.index(position) for position in routine.written]
         self._inputs = [self._tensors.index(host.registers_of(arg)[0]) for arg in run.args]
 
+        # With all tensors' shapes laid end to end, each symbol is read from one place. The declared shapes
+        # are then worked out from the symbols, and must be the actual ones.
         self._kinds = [(ty.ndim, dtypes.to_numpy(ty.dtype or "")) for ty in types.values()]
         declared = [dim for ty in types.values() for dim in ty.known or ()]
         places = {dim: place for place, dim in enumerate(declared) if isinstance(dim, sym.Var)}
         self._places = list(places.values())
         self._declared = sym.compile_function(list(places), declared)
 
+        # An output that is only reshaped before it is returned is allocated in that shape at once.
         self._is_tuple = isinstance(result, host.Pack)
         outputs = dict(zip(run.targets, (ty.known or () for ty in run.segment.outputs)))
         fields = result.fields if isinstance(result, host.Pack) else (result,)
@@ -91,34 +98,37 @@ class StraightCall:
             sym.compile_function(symbols, shape) for shape in outputs.values()
         ]
         self._matched: tuple[Any, list[int]] = None, []
+        """The shapes and types of the last call that matched, and its symbols, for the next to reuse."""
         self._apart: Any = None
+        """The addresses, shapes and types of the last call whose tensors did not overlap."""
 
-    def _symbols(self, outline: list[Any]) -> list[int] | None:
+    def _symbols(self, signature: list[Any]) -> list[int] | None:
         """The values that tensors of these shapes and types give to symbols, if they are as declared."""
         known, symbols = self._matched
-        if outline == known:
+        if signature == known:
             return symbols
-        if [(len(shape), dtype) for shape, dtype in outline] != self._kinds:
+        if [(len(shape), dtype) for shape, dtype in signature] != self._kinds:
             return None
-        actual = tuple([size for shape, _ in outline for size in shape])
+        actual = tuple([size for shape, _ in signature for size in shape])
         symbols = [actual[place] for place in self._places]
         if self._declared(*symbols) != actual:
             return None
-        self._matched = outline, symbols
+        self._matched = signature, symbols
         return symbols
 
-    def _may_write(self, tensors: Sequence[Any], outline: list[Any]) -> bool:
+    def _may_write(self, tensors: Sequence[Any], signature: list[Any]) -> bool:
         """Whether the tensors that the routine overwrites are on the device, and overlap no other."""
         addresses = [tensor.data.ptr if type(tensor) is DeviceTensor else None for tensor in tensors]
-        if (addresses, outline) != self._apart:
+        if (addresses, signature) != self._apart:
             spans = sorted((at, at + t.nbytes) for at, t in zip(addresses, tensors) if at is not None)
             overlap = any(end > start for (_, end), (start, _) in itertools.pairwise(spans))
             if overlap or any(addresses[position] is None for position in self._written):
                 return False
-            self._apart = addresses, outline
+            self._apart = addresses, signature
         return True
 
     def __call__(self, stop: Array, given: tuple[Any, ...], converted: tuple[Any, ...]) -> Any:
+        """The result, or `NotImplemented` to leave this call to the interpreter."""
         args, runner = given + converted, self._runner
         if len(args) != self._arity or stop[0]:
             return NotImplemented
@@ -126,10 +136,11 @@ class StraightCall:
         if not all(type(size) is int and size >= 0 for size in sizes):
             return NotImplemented
         tensors, driver = [args[position] for position in self._tensors], runner.driver
-        # A caller who has all on the device goes on while the GPU works, and so is not made to wait either.
+        # A caller whose tensors are all on the device expects to go on while the GPU works. So a failed check
+        # is raised only later. That cannot be done if an input is overwritten, for no result guards that one.
         may_defer = bool(given) and not self._written
         for position, tensor in enumerate(tensors):
-            if type(tensor) is DeviceTensor and tensor.driver is driver and tensor.verdict is None:
+            if type(tensor) is DeviceTensor and tensor.driver is driver and tensor.outcome is None:
                 continue
             if type(tensor) is np.ndarray:
                 may_defer = False
@@ -138,9 +149,9 @@ class StraightCall:
             if adopted is None or (position in self._written and not runner.is_own_memory(tensor, adopted)):
                 return NotImplemented
             tensors[position] = adopted
-        outline = list(map(_OUTLINE, tensors))
-        symbols = self._symbols(outline)
-        if symbols is None or (self._written and not self._may_write(tensors, outline)):
+        signature = list(map(_SHAPE_AND_TYPE, tensors))
+        symbols = self._symbols(signature)
+        if symbols is None or (self._written and not self._may_write(tensors, signature)):
             return NotImplemented
         symbols = symbols + sizes
         outputs = runner.launch(
