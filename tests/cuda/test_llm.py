@@ -40,43 +40,49 @@ def generated(llm, sampling, count):
 )
 def test_the_same_tokens_as_on_the_cpu_by_one_graph_each(gpu, precision, tmp_path):
     write_checkpoint(tmp_path, SIZES)
-    llm, reference = (relax.llm.load(tmp_path, precision, target) for target in (gpu.target, "llvm"))
+    cpu = "numpy" if gpu.target == "cuda" else "llvm"  # a GPU's machine may have too old an llvmlite
+    llm, reference = (relax.llm.load(tmp_path, precision, target) for target in (gpu.target, cpu))
     expected = generated(reference, Sampling(), 12)
     assert generated(llm, Sampling(), 12) == expected
     assert len(set(expected)) > 6
+    # Narrow precisions read a prompt on the tensor cores. float32 never does.
+    kernels = llm._engine.vm.exe.code.meta["kernels"]
+    instructions = [kernel["instruction"] for kernel in kernels if "instruction" in kernel]
+    assert instructions.count("fma") == (1 if precision else len(instructions))  # the output layer
     if gpu.target != "cuda":
         session = llm.session()
         session.feed([1])
         gpu.device.counts.clear()
         for token in range(5):
             session.advance([token])
-        assert [gpu.device.counts[action] for action in ("replay", "launch", "capture", "write")] == [
-            5,
-            0,
-            0,
-            5,
-        ]
+        counts = [gpu.device.counts[action] for action in ("replay", "launch", "capture", "write")]
+        assert counts == [5, 0, 0, 5]
     if precision is None:
         for sampling in SAMPLINGS:
             assert generated(llm, sampling, 5) == generated(reference, sampling, 5)
 
 
-@pytest.mark.parametrize(("gpu", "vocabulary"), sampled([1000]), indirect=["gpu"])
+@pytest.mark.parametrize(("gpu", "vocabulary"), sampled([1001]), indirect=["gpu"])
 def test_sampling_on_the_device_draws_what_the_host_does(gpu, vocabulary):
     builder = relax.BlockBuilder()
-    types = {"logits": ((1, vocabulary), "float32"), "seen": (("n",), "bool"), "settings": ((6,), "float64")}
+    types = {
+        "logits": (("rows", vocabulary), "float32"),
+        "seen": (("rows", "n"), "bool"),
+        "settings": (("rows", 6), "float64"),
+    }
     params = [relax.Var(name, relax.TensorType(*ty)) for name, ty in types.items()]
     with builder.function("draw", params):
         builder.emit_func_output(choosing.drawn(*params))
     vm = relax.compile(builder.get(), gpu.target).vm
-    for sampling in SAMPLINGS:
-        ours, theirs = (Sampler(sampling, range(0, vocabulary, 3), vocabulary) for _ in range(2))
-        for seed in range(3):
-            logits = np.round(noise((1, vocabulary), seed=seed) * 40) / 8  # with ties
-            assert ours.choose(DeviceLogits(vm, logits, None)) == theirs.choose(logits[0])
+    ours, theirs = ([Sampler(s, range(0, vocabulary, 3), vocabulary) for s in SAMPLINGS] for _ in range(2))
+    for seed in range(3):
+        logits = np.round(noise((len(SAMPLINGS), vocabulary), seed=seed) * 40) / 8  # with ties
+        rows = [DeviceLogits(vm, logits, None, row) for row in range(len(logits))]
+        assert Sampler.choose_together(ours, rows) == Sampler.choose_together(theirs, list(logits))
+    assert ours[1].choose(rows[1]) == theirs[1].choose(logits[1])
     logits[0, 5] = np.nan
     with pytest.raises(ExecutionError, match="not finite"):
-        ours.choose(DeviceLogits(vm, logits, None))
+        ours[0].choose(rows[0])
 
 
 @pytest.mark.parametrize(("gpu", "architecture"), sampled(["gemma2", "mixtral"]), indirect=["gpu"])
@@ -86,3 +92,22 @@ def test_windows_soft_caps_and_experts(gpu, architecture, tmp_path):
     model = random_model(architecture, **ARCHITECTURES[architecture] | {"head_dim": 16})
     model.save_pretrained(tmp_path)
     assert_follows(relax.llm.load(tmp_path, target=gpu.target).session(), model)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options"),
+    sampled([{"temperature": 0}, {"temperature": 0.9, "top_p": 0.8, "repetition_penalty": 1.3, "seed": 4}]),
+    indirect=["gpu"],
+)
+def test_a_batch_chooses_its_tokens_on_the_device(gpu, options, tmp_path, monkeypatch):
+    from tests.llm.checkpoints import random_model, save_tokenizer
+
+    random_model("llama", vocab_size=283, head_dim=8).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    llm, reference = (relax.llm.load(tmp_path, target=target) for target in (gpu.target, "numpy"))
+    fetched, to_host = [], llm._engine.vm.runner.to_host
+    monkeypatch.setattr(llm._engine.vm.runner, "to_host", lambda x: fetched.append(x.shape) or to_host(x))
+    prompts = ["the rain", "in the plain stays mainly", "12"]
+    expected = ["".join(reference.generate(prompt, max_tokens=4, **options)) for prompt in prompts]
+    assert llm.generate_batch(prompts, max_tokens=4, **options) == expected
+    assert fetched == [(1,)] * 3 + [(3,)] * 3  # a token for each prompt, and then one for each row

@@ -49,7 +49,8 @@ def build(files: Files, precision: str | None, target: Target, context: int | No
     attachments = {ATTACHMENT: description.to_bytes()}
     if checkpoint.tokenizer is not None:
         attachments[TOKENIZER_ATTACHMENT] = with_breakable_special_tokens(checkpoint.tokenizer).encode()
-    exe = relax.build(_module(decoder, description, target.backend.device_kind != "cpu"), target)
+    functions = _Functions(decoder, arithmetic, chooses=target.backend.device_kind != "cpu")
+    exe = relax.build(_module(functions, description), target)
     exe.attachments = attachments
     return exe
 
@@ -70,13 +71,14 @@ def _decoder(checkpoint: Checkpoint, arithmetic: Arithmetic) -> Decoder:
 class _Functions(nn.Module):
     """The functions of the executable. `chooses` is whether the device chooses tokens, as a GPU does."""
 
-    def __init__(self, decoder: Decoder, chooses: bool) -> None:
-        self.decoder, self.chooses = decoder, chooses
+    def __init__(self, decoder: Decoder, arithmetic: Arithmetic, chooses: bool) -> None:
+        self.decoder, self.chooses, self._attention_dtype = decoder, chooses, arithmetic.attention_dtype
 
     def forward(
         self, tokens: ir.Var, starts: ir.Var, lengths: ir.Var, first: ir.Var, past: ir.Var, *caches: ir.Var
     ) -> ir.Expr:
-        logits = nn.emit(self.decoder.forward(tokens, starts, lengths, _size(first), _size(past), caches))
+        sizes = _size(first), _size(past)
+        logits = nn.emit(self.decoder.forward(tokens, starts, lengths, *sizes, caches, self._attention_dtype))
         return ir.Tuple([logits, choosing.likeliest(logits)]) if self.chooses else logits
 
     def draw(self, logits: ir.Var, seen: ir.Var, settings: ir.Var) -> ir.Expr:
@@ -92,7 +94,7 @@ def _size(parameter: ir.Var) -> sym.Dim:
     return parameter.ty.value
 
 
-def _module(decoder: Decoder, description: Description, chooses: bool) -> ir.IRModule:
+def _module(functions: _Functions, description: Description) -> ir.IRModule:
     batch, count, capacity = map(sym.Var, ("batch", "count", "capacity"))
 
     def cache(rows: sym.Dim) -> ir.TensorType:
@@ -112,9 +114,9 @@ def _module(decoder: Decoder, description: Description, chooses: bool) -> ir.IRM
     forward |= {f"cache{layer}": cache(batch) for layer in range(description.layers)}
     copy_text = {"target": cache(1), "source": cache(1), "length": size("length")}
     draw: dict[str, ir.Type] = {
-        "logits": ir.TensorType((1, description.vocabulary), "float32"),
-        "seen": ir.TensorType((sym.Var("one_or_all"),), "bool"),
-        "settings": ir.TensorType((6,), "float64"),
+        "logits": ir.TensorType((batch, description.vocabulary), "float32"),
+        "seen": ir.TensorType((batch, sym.Var("one_or_all")), "bool"),
+        "settings": ir.TensorType((batch, 6), "float64"),
     }
-    functions = {"forward": forward, "copy_text": copy_text} | ({"draw": draw} if chooses else {})
-    return _Functions(decoder, chooses).export(functions)
+    drawing = {"draw": draw} if functions.chooses else {}
+    return functions.export({"forward": forward, "copy_text": copy_text} | drawing)

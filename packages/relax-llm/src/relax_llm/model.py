@@ -114,9 +114,10 @@ class LanguageModel:
             return replies
         batch = Batch(self._engine, prompts)
         while batch.numbers:
-            for number, logits in zip(batch.numbers, batch.logits):
-                replies[number] += writers[number].write(logits)
             active = [writers[number] for number in batch.numbers]
+            tokens = Sampler.choose_together([writer.sampler for writer in active], batch.logits)
+            for number, token in zip(batch.numbers, tokens):
+                replies[number] += writers[number].append(token)
             batch.advance([None if writer.finish_reason else writer.tokens[-1] for writer in active])
         return replies
 

@@ -28,7 +28,11 @@ class Writer:
 
     def write(self, logits: Array | DeviceLogits) -> str:
         """Choose one more token, and return the text that has become certain."""
-        self.tokens.append(token := self.sampler.choose(logits))
+        return self.append(self.sampler.choose(logits))
+
+    def append(self, token: int) -> str:
+        """`write`, for a token that the sampler has already chosen."""
+        self.tokens.append(token)
         has_ended = token in self.end_tokens
         piece = "" if has_ended else self.stream.push(token)
         if has_ended or len(self.tokens) == self.limit:

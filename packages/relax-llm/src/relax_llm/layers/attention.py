@@ -21,11 +21,13 @@ class Step:
 
     They go into the cache from the index `past` on. `starts` has the index of each text's first token, and
     `first` is the least of those. `lengths` has each text's length once its whole prompt is read, by which
-    LongRoPE chooses its frequencies.
+    LongRoPE chooses its frequencies. `dtype` is the type of the queries, keys and values in attention.
     """
 
-    def __init__(self, count: Dim, starts: ir.Expr, lengths: ir.Expr, first: Dim, past: Dim) -> None:
-        self.first, self.past, self.end = first, past, past + count
+    def __init__(
+        self, count: Dim, starts: ir.Expr, lengths: ir.Expr, first: Dim, past: Dim, dtype: str
+    ) -> None:
+        self.first, self.past, self.end, self.dtype = first, past, past + count, dtype
         self._starts, self._lengths = op.reshape(starts, (*starts.shape, 1)), lengths
         self.positions = nn.emit(op.arange(count, dtype="int64") + past - self._starts)
         self._tables: dict[Rotary, tuple[ir.Expr, ir.Expr]] = {}
@@ -81,9 +83,9 @@ class Attention(nn.Module):
         # Keys before the window of the first new token are never read, so a long text costs no more.
         oldest = sym.maximum(step.first, step.past + 1 - self.window) if self.window else step.first
         seen = op.strided_slice(cache, [2], [oldest], [step.end], assume_inbound=True)
-        keys, values = op.split(op.astype(op.permute_dims(seen, (0, 2, 1, 3)), "float32"), 2, axis=2)
+        keys, values = op.split(op.astype(op.permute_dims(seen, (0, 2, 1, 3)), step.dtype), 2, axis=2)
         mixed = op.nn.attention(
-            query,
+            op.astype(query, step.dtype),
             keys,
             values,
             scale=self.scale,
@@ -92,7 +94,8 @@ class Attention(nn.Module):
             mask=step.mask(oldest),
             softcap=self.softcap,
         )
-        return self.output(op.reshape(mixed, (batch, count, self.heads * self.head_size)))
+        mixed = op.reshape(op.astype(mixed, "float32"), (batch, count, self.heads * self.head_size))
+        return self.output(mixed)
 
     def _prepared(self, x: ir.Expr, norm: Layer | None, step: Step) -> ir.Expr:
         x = nn.emit(norm(x) if norm else x)

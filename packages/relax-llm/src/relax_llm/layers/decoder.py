@@ -58,10 +58,11 @@ class Decoder(nn.Module):
         first: Dim,
         past: Dim,
         caches: Sequence[ir.Expr],
+        attention_dtype: str,
     ) -> ir.Expr:
         """For each row of `tokens`, the logits of what follows its last one. `Step` tells the arguments."""
         batch, count = tokens.shape
-        step, x = Step(count, starts, lengths, first, past), self.embedding(tokens)
+        step, x = Step(count, starts, lengths, first, past, attention_dtype), self.embedding(tokens)
         if self.position_embedding:
             x = nn.emit(x + self.position_embedding(step.positions))
         for block, cache in zip(self.blocks, caches):

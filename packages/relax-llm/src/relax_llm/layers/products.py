@@ -51,8 +51,8 @@ class Arithmetic:
     """How a model's weights are held, and what they are multiplied by."""
 
     precision: str | None
-    rounds_to_bfloat16: bool
-    """Whether the activations are rounded for weights of that type."""
+    rounded_to: frozenset[str]
+    """The 16-bit types that activations are rounded to, where they are multiplied by values of that type."""
     cache_dtype: str
     data_block: int | None = _DATA_BLOCK
     """How many activations share a scale in a product with quantised weights. With None, they stay floats."""
@@ -66,8 +66,14 @@ class Arithmetic:
         """
         kinds = {tensor.kind for tensor in checkpoint.tensors.values()}
         is_narrow = precision is not None or (checkpoint.is_gguf and kinds != {"float32"})
-        is_native = "bfloat16" in target.backend.native_products(target)
-        return Arithmetic(precision, is_narrow and is_native, "float16" if is_narrow else "float32")
+        if not is_narrow:
+            return Arithmetic(precision, frozenset(), "float32")
+        return Arithmetic(precision, target.backend.native_products(target) - {"int8"}, "float16")
+
+    @property
+    def attention_dtype(self) -> str:
+        """The type in which queries meet the cache. A GPU's tensor cores need them in the cache's own."""
+        return self.cache_dtype if self.cache_dtype in self.rounded_to else "float32"
 
     def kind_of(self, tensor: Stored, sensitive: bool = False) -> str:
         """The type or format to hold `tensor` in. A `sensitive` one, as an embedding is, keeps 8 bits."""
@@ -134,8 +140,8 @@ class Linear(nn.Module):
             return nn.emit(
                 op.nn.packed_linear(x, weights, format=matrix.kind, data_block=self._arithmetic.data_block)
             )
-        if matrix.kind == "bfloat16" and self._arithmetic.rounds_to_bfloat16:
-            x = op.astype(x, "bfloat16")
+        if matrix.kind in self._arithmetic.rounded_to:
+            x = op.astype(x, matrix.kind)
         return nn.emit(op.linear(x, weights, out_dtype="float32"))
 
 
@@ -160,9 +166,7 @@ class Embedding(nn.Module):
         Its input is not rounded. That error would go straight into the logits, and with one row for each text
         the product is limited by the memory's bandwidth anyway.
         """
-        return Linear(
-            [self._table], None, replace(self._arithmetic, rounds_to_bfloat16=False, data_block=None)
-        )
+        return Linear([self._table], None, replace(self._arithmetic, rounded_to=frozenset(), data_block=None))
 
     def has_table_of(self, other: Embedding) -> bool:
         """Whether the tables are equal. They are compared by rows, so that a difference shows at once."""

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from relax.te import Array
 from relax_llm.running.engine import Cache, Engine
+from relax_llm.running.sampling import DeviceLogits
 
 
 class Batch:
@@ -24,9 +23,9 @@ class Batch:
         self.logits = [self._read(row) for row in self.numbers]
         """For each row, the scores of its next token."""
 
-    def _read(self, row: int) -> Array:
+    def _read(self, row: int) -> Array | DeviceLogits:
         text = self._texts[row]
-        return np.asarray(self._engine.read(self._cache.rows(row), text, self._end - len(text), 0))
+        return self._engine.read(self._cache.rows(row), text, self._end - len(text), 0)
 
     def advance(self, tokens: Sequence[int | None]) -> None:
         """Append a token to the text of each row. A text that gets None leaves, and rows may move."""
@@ -45,7 +44,7 @@ class Batch:
             [self._end - len(text) for text in self._texts],
         )
         latest = [text[-1:] for text in self._texts]
-        self.logits = list(engine.forward(engine.arguments(layers, latest, starts, past, self._end)))
+        self.logits = engine.forward(engine.arguments(layers, latest, starts, past, self._end))
         for row, text in enumerate(self._texts):  # a text that has just outgrown LongRoPE's short context
             if engine.is_long(len(text)) != engine.is_long(len(text) - 1):
                 self.logits[row] = self._read(row)

@@ -80,10 +80,12 @@ class Engine:
         indices = np.array(starts, np.int64)
         return np.array(tokens, np.int64), indices, end - indices, min(starts), past, *layers
 
-    def forward(self, arguments: tuple[Any, ...]) -> Array:
-        """Call the compiled function, and return the logits for each text on the host."""
-        result = self.vm.call("main", arguments)
-        return self.vm.runner.to_host(result[0] if isinstance(result, tuple) else result)
+    def forward(self, arguments: tuple[Any, ...]) -> list[Array | DeviceLogits]:
+        """Call the compiled function, and return the logits of each text. Those on a GPU stay there."""
+        if not isinstance(result := self.vm.call("main", arguments), tuple):
+            return list(result)
+        logits, likeliest = result
+        return [DeviceLogits(self.vm, logits, likeliest, row) for row in range(logits.shape[0])]
 
     def read(
         self, layers: Sequence[Any], tokens: Sequence[int], start: int, done: int
@@ -92,8 +94,8 @@ class Engine:
         for first in range(done, len(tokens), CHUNK):
             chunk = [tokens[first : first + CHUNK]]
             arguments = self.arguments(layers, chunk, [start], start + first, start + len(tokens))
-            result = self.vm.call("main", arguments)
-        return DeviceLogits(self.vm, *result) if isinstance(result, tuple) else result[0]
+            (logits,) = self.forward(arguments)
+        return logits
 
 
 class Cache:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,28 +36,17 @@ class Sampling:
     seed: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class DeviceLogits:
-    """One text's logits on a GPU, and the likeliest token, which came with them."""
+    """One text's logits on a GPU. They are a `row` of `logits`, whose `likeliest` tokens came with them."""
 
     vm: VirtualMachine
     logits: Any
     likeliest: Any
+    row: int
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self.vm.runner.to_host(self.logits)[0], dtype)
-
-    def choose(self, sampling: Sampling, seen: Array, chance: float | None) -> int:
-        """The next token. `chance` is a random number from 0 up to 1, or None to take the likeliest."""
-        token, penalty = self.likeliest, sampling.repetition_penalty
-        if chance is not None or penalty != 1:
-            # A top-p of 0 keeps only the likeliest token.
-            cuts = sampling.top_k or len(seen), 0 if chance is None else sampling.top_p, sampling.min_p
-            settings = np.array(
-                [penalty, max(sampling.temperature, _COLDEST), *cuts, chance or 0], np.float64
-            )
-            token = self.vm.call("draw", (self.logits, seen[:1] if penalty == 1 else seen, settings))
-        return int(self.vm.runner.to_host(token)[0])
+        return np.asarray(self.vm.runner.to_host(self.logits)[self.row], dtype)
 
 
 class Sampler:
@@ -67,20 +57,54 @@ class Sampler:
         self._random = np.random.default_rng(sampling.seed) if sampling.temperature else None
         self._seen = np.zeros(vocabulary, bool)
         self._seen[list(prompt)] = True
+        self._penalises = sampling.repetition_penalty != 1
 
     def choose(self, logits: Array | DeviceLogits) -> int:
-        chance = None if self._random is None else self._random.random()
         if isinstance(logits, DeviceLogits):
-            token = logits.choose(self._sampling, self._seen, chance)
-        else:
-            token = self._on_host(logits, chance)
+            return self._on_device([(self, logits)])[0]
+        return self._accept(self._on_host(logits))
+
+    @staticmethod
+    def choose_together(samplers: Sequence[Sampler], logits: Sequence[Array | DeviceLogits]) -> list[int]:
+        """A token for each text of a batch. On a GPU, the rows of one tensor take one call for all."""
+        pairs = [(sampler, row) for sampler, row in zip(samplers, logits) if isinstance(row, DeviceLogits)]
+        if not pairs:
+            return [sampler.choose(row) for sampler, row in zip(samplers, logits)]
+        groups = itertools.groupby(pairs, lambda pair: id(pair[1].logits))
+        return [token for _, group in groups for token in Sampler._on_device(list(group))]
+
+    def _accept(self, token: int) -> int:
         if token < 0:
             raise ExecutionError(_NOT_FINITE)
         self._seen[token] = True
         return token
 
-    def _on_host(self, logits: Array, chance: float | None) -> int:
+    @staticmethod
+    def _on_device(pairs: Sequence[tuple[Sampler, DeviceLogits]]) -> list[int]:
+        """The tokens for some rows of one tensor. Only their numbers come back to the host."""
+        first = pairs[0][1]
+        vm, logits, tokens = first.vm, first.logits, first.likeliest
+        if any(sampler._penalises or sampler._random for sampler, _ in pairs):
+            rows, vocabulary = logits.shape
+            # Without a penalty it does not matter what was seen, so one column stands for all.
+            columns = vocabulary if any(sampler._penalises for sampler, _ in pairs) else 1
+            seen, settings = np.zeros((rows, columns), bool), np.ones((rows, 6))
+            for sampler, own in pairs:
+                seen[own.row], settings[own.row] = sampler._seen[:columns], sampler._settings()
+            tokens = vm.call("draw", (logits, seen, settings))
+        found = vm.runner.to_host(tokens).tolist()
+        return [sampler._accept(found[own.row]) for sampler, own in pairs]
+
+    def _settings(self) -> list[float]:
+        """The row for one draw by `choosing.drawn`. A top-p of 0 keeps only the likeliest token."""
+        sampling = self._sampling
+        top_p, chance = (0.0, 0.0) if self._random is None else (sampling.top_p, self._random.random())
+        temperature, top_k = max(sampling.temperature, _COLDEST), sampling.top_k or len(self._seen)
+        return [sampling.repetition_penalty, temperature, top_k, top_p, sampling.min_p, chance]
+
+    def _on_host(self, logits: Array) -> int:
         """The token, or -1 if the logits are not finite, as on a GPU."""
+        chance = None if self._random is None else self._random.random()
         if (penalty := self._sampling.repetition_penalty) != 1:
             logits, repeated = logits.copy(), logits[self._seen]
             logits[self._seen] = np.where(repeated > 0, repeated / penalty, repeated * penalty)
