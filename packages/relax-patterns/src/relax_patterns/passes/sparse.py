@@ -24,7 +24,7 @@ _DENSE_PRODUCTS_PER_CYCLE = 2 * _LANES
 _CACHED_BYTES = 1 << 20
 _BYTES_PER_CYCLE_IF_CACHED, _BYTES_PER_CYCLE = 48, 22
 """With few rows a dense product waits for its weights, which may fit the second-level cache or not."""
-_CYCLES_PER_BLOCK = {1: 1.45, 2: 1.7, 4: 2.2}
+_CYCLES_PER_BLOCK = {1: 1.65, 2: 2.0, 4: 2.7}
 """For each height of a block, what it costs on one vector of rows. Its weights share one load of the data."""
 _CYCLES_PER_GROUP = 12
 """Each group's loop has a length of its own, so its last branch is often mispredicted."""
