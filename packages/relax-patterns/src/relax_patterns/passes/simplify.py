@@ -10,6 +10,7 @@ from relax_patterns.passes.rules import (
     motion,
     norms,
     padding,
+    pooling,
     positions,
     rearranging,
 )
@@ -21,11 +22,9 @@ _CANONICAL = (*rearranging.RULES, *algebra.RULES)
 @function_pass(opt_level=1, name="SimplifyExpr")
 def simplify_expr(func: ir.Function, mod: ir.IRModule, ctx: PassContext) -> ir.Function:
     """Shorten chains of views, casts and arithmetic, and recognise activations, norms and softmax."""
-    return apply_rules(
-        func,
-        (*_CANONICAL, *positions.RULES, *padding.RULES, motion.slice_first, *activations.RULES, *norms.RULES),
-        mod,
-    )
+    windows = (*padding.RULES, *pooling.RULES)
+    rules = (*_CANONICAL, *positions.RULES, *windows, motion.slice_first, *activations.RULES, *norms.RULES)
+    return apply_rules(func, rules, mod)
 
 
 @function_pass(opt_level=2, name="FuseAttention")
