@@ -6,7 +6,7 @@ The first line that fits is taken:
     a product and its padding                   padded, around the product's own schedule
     several stages                              chain, or narrowing
     a loop around products                      recurrence
-    other loops                                 loops
+    other loops                                 loops, after vectorizing
     a convolution with few filters              planar
     a sum of products                           window for narrow groups; integer, quantized, winograd, floats
     a sum over a constant sparse matrix         sparse
@@ -62,6 +62,7 @@ from relax_target_llvm.schedule.rows import schedule_rows
 from relax_target_llvm.schedule.sparse.kernel import schedule_sparse
 from relax_target_llvm.schedule.sparse.matrix import Sparse
 from relax_target_llvm.schedule.transposes import interleaves
+from relax_target_llvm.schedule.vectorizing import with_vector_loops
 from relax_target_llvm.schedule.window import across_groups, schedule_window, window_of
 from relax_target_llvm.schedule.winograd.choice import patch_side, suits_weights
 from relax_target_llvm.schedule.winograd.kernel import schedule_winograd
@@ -223,7 +224,8 @@ def _choose(plan: Plan, is_scheduled: bool) -> _Choice:
             lambda constants: weight_types(plan, recurrence, constants),
         )
     if isinstance(stage, te.Written):
-        return _Choice("loops", lambda plan, _: schedule_loops(plan, without_races(stage.loops.body)))
+        loops = with_vector_loops(without_races(stage.loops.body))
+        return _Choice("loops", lambda plan, _: schedule_loops(plan, loops))
     if not isinstance(stage, te.Computed) or sym.same(stage.size, 0):
         return _Choice("empty", lambda plan, _: None)
     return _for_nest(plan, Nest.of(stage))

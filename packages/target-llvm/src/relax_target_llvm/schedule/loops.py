@@ -152,7 +152,7 @@ class _Place:
         while len(nest[-1].body) == 1 and isinstance(inner := nest[-1].body[0], tir.For):
             if not _is_parallel(inner) or not tir.is_size(tir.extent_of(inner.var)):
                 break
-            nest.append(inner)
+            nest.append(self._by_vectors(inner) if inner.is_vector else inner)
         extents, body = [sym.maximum(tir.extent_of(each.var), 0) for each in nest], nest[-1].body
         builder, thread = tir.Builder(), self.plan.thread if loop.thread is None else loop.thread
         with parallel_for(builder, sym.product(extents), min(_work(body), 1 << 20), thread) as item:
