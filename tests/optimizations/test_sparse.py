@@ -155,7 +155,7 @@ def test_a_product_whose_transposed_data_overflows_the_cache_stays_dense():
 
 
 def test_a_few_rows_in_each_turn_of_a_loop_stay_dense():
-    w, x = relax.const(pruned(1024, 1024, 0.93)), relax.var("x", (N, 2, 1024))
+    w, x = relax.const(pruned(1024, 1024, 0.94)), relax.var("x", (N, 2, 1024))
     builder = relax.BlockBuilder()
     with builder.function("main", [x]):
         builder.emit_func_output(builder.loop(lambda i: [op.matmul(x[i], w)], [], count=N)[0])
