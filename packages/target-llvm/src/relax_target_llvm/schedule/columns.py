@@ -32,11 +32,13 @@ _TERMS_PER_PARTIAL_SUM = 1024
 """The terms that are added up apart from the total, so that rounding errors grow slowly. An estimate."""
 
 
-def column_reduction(nest: Nest) -> tir.Reduce | None:
+def column_reduction(nest: Nest, width: int) -> tir.Reduce | None:
     """The one long reduction of a nest, if its loads run along the last axis of the result."""
     found = reductions(nest.value)
     if len(found) != 1 or not nest.axes or not len(found[0].args) == len(found[0].axes) == 1:
         return None
+    if sym.bounds(tir.extent_of(nest.axes[-1]))[1] <= width:
+        return None  # rows of one vector are read in order anyway, and their totals fit in a register
     node = found[0]
     is_long = sym.bounds(node.dims[0])[1] > _MAX_SHORT_COLUMN
     suits = is_long and node in set(unconditional_nodes(nest.value)) and is_contiguous(node, nest.axes[-1])

@@ -68,7 +68,7 @@ def schedule_rows(plan: Plan, nest: Nest) -> None:
         _by_rows(b, nest, len(nest.axes) - 2, width=1)
     elif is_vectorised and (axis := transposed_axis(nest)) is not None:
         schedule_transposing(b, nest, axis, width)
-    elif is_vectorised and (reduction := column_reduction(nest)) is not None:
+    elif is_vectorised and (reduction := column_reduction(nest, width)) is not None:
         schedule_columns(b, nest, reduction, width)
     elif nest.axes and sym.bounds(tir.extent_of(nest.axes[-1]))[1] > _ELEMENTS_PER_PIECE:
         _by_pieces_of_rows(b, nest, width)
