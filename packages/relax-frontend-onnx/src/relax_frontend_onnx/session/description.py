@@ -56,10 +56,13 @@ class Declared:
         """A caller's value as an array. A size with a name is only a hint, but a fixed one is insisted on."""
         if self.dtype is None or (value is None and self.type.startswith("optional")):
             return value
-        if isinstance(value, list | tuple):
-            value = np.array(value, dtypes.to_numpy(self.dtype))
-        array = np.asarray(as_array(value))
-        if array.dtype.name != self.dtype:
+        array, wanted = value, dtypes.to_numpy(self.dtype)
+        if type(value) is not np.ndarray:
+            array = (
+                np.array(value, wanted) if isinstance(value, list | tuple) else np.asarray(as_array(value))
+            )
+        # The name ignores the order of bytes, but numpy takes a microsecond to make it.
+        if array.dtype is not wanted and array.dtype.name != self.dtype:
             message = f"Unexpected input data type. Actual: ({tensor_type(array.dtype.name)}) , expected: "
             raise failure(
                 "InvalidArgument", DTypeError, f"{message}({tensor_type(self.dtype)}), for input: {self.name}"
@@ -119,21 +122,21 @@ class Description:
                     entry.shape = list(map(_merged, declared, spec.shape, [names] * len(declared)))
 
     def checked(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        missing = [
-            name
-            for name, entry in self.inputs.items()
-            if name not in feed and not entry.type.startswith("optional")
-        ]
-        if missing:
-            raise MissingInputError(
-                f"Required inputs ({missing}) are missing from input feed ({list(feed)})."
-            )
+        if feed.keys() != self.inputs.keys():
+            self._require_inputs(feed)
         values: dict[str, Any] = dict.fromkeys(self.inputs)
         for name, value in feed.items():
             if (entry := self.inputs.get(name) or self.overridable.get(name)) is None:
                 raise failure("InvalidArgument", InputError, f"Invalid input name: {name}")
             values[name] = entry.checked(value)
         return values
+
+    def _require_inputs(self, feed: Mapping[str, Any]) -> None:
+        required = (name for name, entry in self.inputs.items() if not entry.type.startswith("optional"))
+        if missing := [name for name in required if name not in feed]:
+            raise MissingInputError(
+                f"Required inputs ({missing}) are missing from input feed ({list(feed)})."
+            )
 
     def positions(self, names: Sequence[str]) -> list[int]:
         if unknown := [name for name in names if name not in self.outputs]:

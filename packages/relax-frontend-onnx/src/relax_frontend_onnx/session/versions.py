@@ -31,6 +31,10 @@ _REMEMBERED_SHAPES = 256
 _log = logging.getLogger("relax")
 
 
+def _shapes_in(feed: Mapping[str, Any]) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    return tuple((name, value.shape) for name, value in feed.items() if isinstance(value, np.ndarray))
+
+
 class Versions:
     def __init__(self, description: Description, compile: Compile, first: Model | None) -> None:
         self._description, self._compile, self._first = description, compile, first
@@ -49,14 +53,15 @@ class Versions:
 
     def run(self, feed: dict[str, Any], stop: StopFlag | None) -> tuple[Model, list[Any]]:
         """The version that served, and all outputs."""
-        shapes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
-        overridden = sorted(feed.keys() - self._description.inputs.keys())
-        key, failure = tuple(shapes.items()), None
-        if self._first is not None and not overridden and key not in self._chosen:
+        failure, overrides = None, len(feed) > len(self._description.inputs)  # a feed has every input
+        was_refused = self._chosen and _shapes_in(feed) in self._chosen
+        if self._first is not None and not overrides and not was_refused:
             try:
                 return self._first, self._call(self._first, feed, stop)
             except ShapeError as error:
                 failure = error
+        key, overridden = _shapes_in(feed), sorted(feed.keys() - self._description.inputs.keys())
+        shapes = dict(key)
         for version in self._candidates(key, shapes, overridden):
             try:
                 model = self._model(*version)
