@@ -42,21 +42,25 @@ def recognize_variance(match: Match) -> ir.Expr | None:
 
 spread = is_op("mean")(x * x) | is_op("variance")(y)
 shifted = spread + epsilon
-
-
-operand, scale, factor = wildcard(), wildcard(), is_op("rsqrt")(shifted)
+weight = wildcard()
 
 
 @unless_decisive
-@rule(operand * (factor * scale))
-def normalize_before_weighting(match: Match) -> ir.Expr | None:
+@rule(x * (is_op("rsqrt")(shifted) * weight))
+def recognize_weighted_norm(match: Match) -> ir.Expr | None:
     """Flax multiplies the weight into the factor first, which hides the norm inside."""
-    return match[operand] * match[factor] * match[scale] if is_tensor(match[operand]) else None
+    normalized = _as_norm(match)
+    return None if normalized is None else normalized * match[weight]
 
 
 @unless_decisive
 @rule(x * is_op("rsqrt")(shifted) | x / is_op("sqrt")(shifted) | x * is_op("power")(shifted, exponent))
 def recognize_norm(match: Match) -> ir.Expr | None:
+    return _as_norm(match)
+
+
+def _as_norm(match: Match) -> ir.Expr | None:
+    """The norm that `x` divided by the root of `shifted` is, if it is one."""
     value_of, axes = match.value_of, _reduced_axes(match[spread])
     number = scalar_value(value_of, match[epsilon])
     if axes is None or number is None:
@@ -163,7 +167,7 @@ def recognize_log_softmax(match: Match) -> ir.Expr | None:
 
 RULES = (
     recognize_variance,
-    normalize_before_weighting,
+    recognize_weighted_norm,
     recognize_norm,
     absorb_weight,
     absorb_shift,
