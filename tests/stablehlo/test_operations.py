@@ -14,6 +14,11 @@ SPECIAL = np.float32(
 )
 INTEGERS = np.int32([0, 1, -1, 7, -7, 31, 32, 33, -(2**31), 2**31 - 1])
 X = normal(3, 5, 4)
+WAVES = np.exp(1j * normal(40, 5))
+
+
+def parts(z):
+    return z.real, z.imag
 
 
 def stacked(*functions):
@@ -118,6 +123,20 @@ CASES = {
     ),
     "integer products": (lambda x: jnp.dot(x, x.T, preferred_element_type="int32"), np.int8(X[0] * 50)),
     "a transposed convolution": (lambda x: lax.conv_transpose(x, normal(3, 4, 2), (2,), "SAME"), X),
+    "convolutions over 0 and 4 dimensions": (
+        lambda x: (
+            lax.conv_general_dilated(x[0], normal(6, 2), (), "VALID", feature_group_count=2),
+            lax.conv_general_dilated(
+                x.reshape(3, 1, 5, 2, 1, 2),
+                normal(2, 1, 2, 2, 1, 1),
+                (2, 1, 1, 1),
+                [(1, 1), (2, -1), (0, 0), (0, 1)],
+                lhs_dilation=(1, 2, 1, 1),
+                rhs_dilation=(2, 1, 1, 1),
+            ),
+        ),
+        X,
+    ),
     "branches": (
         lambda x, i: [
             lax.switch(k, [jnp.sin, jnp.cos, lambda x: lax.cond(x.sum() > 0, abs, jnp.exp, x)], x) for k in i
@@ -155,6 +174,49 @@ CASES = {
         ],
         X,
     ),
+    "a weighted factor that is no norm": (
+        lambda x, w: jnp.sin(x) * (lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 0.1) * w),
+        X,
+        normal(4),
+    ),
+    "the gradient of pooling": (
+        jax.grad(
+            lambda x: jnp.sin(lax.reduce_window(x, -np.inf, lax.max, (1, 3, 2), (1, 2, 1), "SAME")).sum()
+        ),
+        X.round(),
+    ),
+    "Fourier transforms": (
+        lambda x: (
+            abs(jnp.fft.rfft(x, axis=1)),
+            jnp.fft.fft2(x).real,
+            jnp.fft.ifftn(x + 2j).imag,
+            jnp.fft.irfft2(jnp.fft.rfft2(x) * WAVES[:5, :3], (5, 4)),
+        ),
+        X,
+    ),
+    "complex arithmetic": (
+        lambda x: parts(
+            stacked(
+                lambda z: z * z.conj() - 1 / z,
+                jnp.exp,
+                jnp.log,
+                jnp.square,
+                lambda z: jnp.where(z == z[0], -z, z.cumsum(1)) + z.prod(0),
+                lambda z: z.at[z.real[0, 0].argmax()].add(z.sum(0)) @ WAVES[:4, :4],
+            )(lax.complex(x, x[::-1]))
+        ),
+        X,
+    ),
+    "complex numbers whose squares overflow": (
+        lambda x: (abs(z := x * (3e30 + 4e30j)), parts((z + 1e30) / z[0])),
+        X,
+    ),
+    "a complex recurrence": (
+        lambda x: parts(
+            lax.scan(lambda c, r: (c * WAVES[0, :4] + r,) * 2, jnp.zeros(4, "complex64"), x[0])[1]
+        ),
+        X,
+    ),
     "bfloat16": (lambda x: (x.astype("bfloat16") @ normal(4, 3, dtype="bfloat16")).astype("float32") > 0, X),
 }
 
@@ -185,9 +247,13 @@ def test_a_size_that_would_wrap_round_is_refused():
         model(normal(3000))
 
 
-def test_a_complex_constant_is_refused_by_its_type():
-    with pytest.raises(relax.errors.UnsupportedError, match="complex"):
-        check(lambda x: (x * 1j).imag, X)
+def test_what_is_lacking_of_complex_numbers_is_named():
+    with pytest.raises(
+        relax.errors.UnsupportedError, match=r"'tanh' on complex numbers \(at .*test_operations"
+    ):
+        check(lambda x: jnp.tanh(x * 1j).imag, X)
+    with pytest.raises(relax.errors.UnsupportedError, match=r"imaginary parts instead \(at an output"):
+        check(jnp.fft.fft, X)
 
 
 def test_64_bits():
@@ -213,6 +279,7 @@ OPEN_SIZES = {
     "orders": lambda x: (x.argmax(1), jnp.sort(x, 1), lax.top_k(x[..., 0], x.shape[1] - 1), x.cumsum(1)),
     "starts from data": lambda x: lax.dynamic_slice_in_dim(x, x[0, :, 0].argmax(), 2, 1) + 1,
     "updates": lambda x: x.at[:, 1].set(0).at[x[:, 0, 0].argmax()].add(1),
+    "complex numbers": lambda x: parts((jnp.fft.rfft(x) * WAVES[0, :3] + 1).sum(1) / 3j),
     "a backward scan": lambda x: lax.scan(lambda c, r: (c + r, c), x[0], x, reverse=True),
 }
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import relax
 from relax.errors import InputError, ModelError, ShapeError, UnsupportedError
@@ -86,12 +87,35 @@ def test_bfloat16_constants(count):
     np.testing.assert_array_equal(model(np.ones_like(weights)), weights)
 
 
+def test_operations_that_only_other_frameworks_write():
+    program = """
+    func.func @main(%x: !T, %s: !V, %o: !V) -> tuple<!T, tuple<!T, tensor<4x3xf32>>> {
+      %y, %mean, %variance = "stablehlo.batch_norm_training"(%x, %s, %o)
+        {epsilon = 0.5 : f32, feature_index = 1 : i64} : (!T, !V, !V) -> (!T, !V, !V)
+      %pair = stablehlo.tuple %mean, %variance : tuple<!V, !V>
+      %second = stablehlo.get_tuple_element %pair[1] : (tuple<!V, !V>) -> !V
+      %z = "stablehlo.batch_norm_inference"(%x, %s, %o, %o, %second)
+        {epsilon = 0.25 : f32, feature_index = 1 : i64} : (!T, !V, !V, !V, !V) -> !T
+      %rows = stablehlo.broadcast %mean, sizes = [4] : (!V) -> tensor<4x3xf32>
+      %inner = stablehlo.tuple %z, %rows : tuple<!T, tensor<4x3xf32>>
+      %all = stablehlo.tuple %y, %inner : tuple<!T, tuple<!T, tensor<4x3xf32>>>
+      return %all : tuple<!T, tuple<!T, tensor<4x3xf32>>>
+    }
+    """.replace("!T", "tensor<2x3xf32>").replace("!V", "tensor<3xf32>")
+
+    def expected(x, scale, offset):
+        trained = (x - x.mean(0)) / jnp.sqrt(x.var(0) + 0.5) * scale + offset
+        return trained, (x - offset) / jnp.sqrt(x.var(0) + 0.25) * scale + offset, jnp.tile(x.mean(0), (4, 1))
+
+    assert_agrees(relax.compile(program, "numpy"), expected, X, normal(3), normal(3, seed=1))
+
+
 def test_what_we_lack_is_named_with_its_line():
     def lacking(x):
-        return jnp.linalg.cholesky(x @ x.T), jnp.fft.fft(x)
+        return jnp.linalg.cholesky(x @ x.T), lax.rng_bit_generator(jnp.zeros(4, "uint32"), (3,))
 
     line = f"test_sources.py:{lacking.__code__.co_firstlineno + 1}"
-    with pytest.raises(UnsupportedError, match=rf"custom call 'lapack_spotrf_ffi' \(at .*{line}\).*'fft'"):
+    with pytest.raises(UnsupportedError, match=rf"custom call 'lapack_spotrf_ffi' \(at .*{line}\).*'rng_bit"):
         relax.compile(jax.export.export(jax.jit(lacking))(X))
 
 

@@ -1,4 +1,4 @@
-"""Spellings that stand for one operation, put back together.
+"""Finds the groups of operations that stand for one, and puts that one in their place.
 
 StableHLO divides integers towards zero, so JAX spells `//` and `%` in ten operations each. Sizes are computed
 by those, and only the plain forms simplify: `(2 * n) // 2` must be `n` for two shapes to agree.
@@ -27,6 +27,7 @@ _IDIOMS = {
 
 
 def _matches(pattern: Any, value: Value, bound: dict[str, Value]) -> bool:
+    """Whether `value` is computed as `pattern` says. `bound` collects the value of each name in it."""
     if isinstance(pattern, str):
         return bound.setdefault(pattern, value) is value
     if (node := value.source) is None:
@@ -34,13 +35,14 @@ def _matches(pattern: Any, value: Value, bound: dict[str, Value]) -> bool:
     if isinstance(pattern, int):
         return node.name == "constant" and bool(node.attrs["value"] == pattern)
     name, *operands = pattern
-    return name == node.attrs.get("comparison_direction", node.name) and all(
+    return name == node.operation and all(
         _matches(part, operand, bound) for part, operand in zip(operands, node.operands)
     )
 
 
 def recognize_idioms(block: Block) -> None:
     for node in block.walk():
+        # Only integer scalars can be sizes.
         if node.name == "select" and not node.results[0].dims and node.dtype in ("int32", "int64"):
             for name, pattern in _IDIOMS.items():
                 bound: dict[str, Value] = {}

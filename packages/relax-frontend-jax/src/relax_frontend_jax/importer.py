@@ -1,4 +1,4 @@
-"""The walk over a program's blocks, and what converters ask of it."""
+"""The walk over a program, which gives each operation to its converter, and the helpers that those share."""
 
 from __future__ import annotations
 
@@ -17,9 +17,11 @@ from relax_frontend_jax.sizes import Sizes, assumptions, folded
 from relax_frontend_jax.tensors import Tensor, same_shape
 
 Imported: TypeAlias = Tensor | Sizes
+"""What stands for a value of the program while it is imported."""
 Converter: TypeAlias = Callable[..., Any]
-"""Is given the importer, the node and its operands. Returns a result or a list: expressions, or
-`Imported`.
+"""Takes the importer, the node and its operands, and gives an expression or an `Imported`.
+
+For several results it gives a list of those, or an expression that is a tuple.
 """
 
 CONVERTERS: dict[str, Converter] = {}
@@ -34,6 +36,8 @@ def converts(*names: str) -> Callable[[Converter], Converter]:
 
 
 class Importer:
+    """Emits into `builder`. `values` has what stands for each value of the blocks that are being walked."""
+
     def __init__(self) -> None:
         self.builder = ir.BlockBuilder()
         self.values: ChainMap[Value, Imported] = ChainMap()
@@ -51,19 +55,17 @@ class Importer:
 
     def _convert(self, node: Node) -> list[Imported]:
         operands = [self.values[operand] for operand in node.operands]
-        if (sizes := folded(node, operands)) is not None:
+        if (sizes := folded(node, operands)) is not None:  # arithmetic on shapes needs no operator
             for cond, problem in assumptions(node, operands):
                 self.require(cond, f"{node.name} at {node.line}: {problem}")
             return [sizes]
         self.builder.origin = (node.label,)
         try:
             found = CONVERTERS[node.name](self, node, *operands)
-            results = [
-                self._declared(result, value)
-                for result, value in zip(found if isinstance(found, list) else [found], node.results)
-            ]
+            several = found if len(node.results) != 1 or isinstance(found, list) else [found]
+            results = [self._declared(result, value) for result, value in zip(several, node.results)]
         except RelaxError as error:
-            if node.regions:  # the node inside has been named
+            if node.regions:  # the message already names the node inside the region
                 raise
             raise type(error)(f"{node.name} at {node.line}: {error}") from None
         exprs = [result.expr for result in results if isinstance(result, Tensor)]
@@ -78,9 +80,8 @@ class Importer:
             result = Tensor(self.builder.operand(result.expr), result.shape, result.dropped)
         else:
             result = self.wrapped(result)
-        return self.with_shape(
-            result, [own if size is None else size for own, size in zip(result.shape, value.dims)]
-        )
+        declared = [own if size is None else size for own, size in zip(result.shape, value.dims)]
+        return self.with_shape(result, declared)
 
     def wrapped(self, expr: ir.Expr) -> Tensor:
         """`expr` bound to a variable, with a new symbol for each size that its type leaves open."""
@@ -95,9 +96,7 @@ class Importer:
         return sym.Var(self.builder.get_unique_name("size"))
 
     def with_shape(self, value: Imported, shape: Sequence[Dim]) -> Tensor:
-        """`value` with sizes that StableHLO requires to equal its own. They are compared when the
-        model runs.
-        """
+        """`value` with `shape`, which StableHLO requires to equal its own. Each call checks what is open."""
         tensor = self.tensor(value)
         if same_shape(tensor.shape, shape):
             return tensor
@@ -105,20 +104,25 @@ class Importer:
             self.require(sym.equal(own, other), f"the sizes {own} and {other} must be equal")
         return self.wrapped(op.reshape(tensor.whole, tuple(shape)))
 
+    def of_one_shape(self, values: Sequence[Imported]) -> list[ir.Expr]:
+        """The expressions of operands that StableHLO requires to have the same shape."""
+        return [self.whole(self.with_shape(value, values[0].shape)) for value in values]
+
     def require(self, cond: sym.Truth, message: str) -> None:
+        """Prove a condition on sizes now, or else check it in each call."""
         if (cond := sym.simplify(cond)) is False:
             raise ShapeError(message)
         if cond is not True:
             self.builder.emit(op.check_sizes(cond, message))
 
     def tensor(self, value: Imported) -> Tensor:
+        """`value` as a tensor. Sizes become a constant, or a small kernel if they hold symbols."""
         if isinstance(value, Tensor):
             return value
         items = list(value.items.flat)
         if all(isinstance(item, int) for item in items):
-            return Tensor(
-                ir.const(np.array(items, dtypes.to_numpy(value.dtype)).reshape(value.shape)), value.shape
-            )
+            array = np.array(items, dtypes.to_numpy(value.dtype)).reshape(value.shape)
+            return Tensor(ir.const(array), value.shape)
 
         def sizes() -> te.Tensor:
             parts = [te.scalar(tir.cast(tir.as_expr(item), value.dtype)) for item in items]
@@ -128,6 +132,7 @@ class Importer:
         return Tensor(self.builder.emit_te(sizes), value.shape)
 
     def whole(self, value: Imported) -> ir.Expr:
+        """`value` as an expression of its full shape, with any broadcast applied."""
         return self.builder.operand(self.tensor(value).whole)
 
     def dims(self, value: Imported) -> list[Dim]:
@@ -142,8 +147,9 @@ class Importer:
         return list(symbols)
 
     def peek(self, value: Value, assumed: Mapping[Value, Imported]) -> Imported | None:
-        """What `value` would be, if some values were as `assumed` and that makes it sizes. Nothing is
-        emitted.
+        """Look ahead, without emitting: what `value` will be if some values are as `assumed`.
+
+        It is None unless that follows from arithmetic on sizes alone.
         """
         found: dict[Value, Imported | None] = dict(assumed)
 
@@ -153,8 +159,8 @@ class Importer:
                 if value in self.values or node is None:
                     found[value] = self.values.get(value)
                 else:
-                    is_small = len(node.results) == 1 and not dtypes.is_float(node.dtype)
-                    found[value] = folded(node, list(map(visit, node.operands))) if is_small else None
+                    may_be_sizes = len(node.results) == 1 and not dtypes.is_float(node.dtype)
+                    found[value] = folded(node, list(map(visit, node.operands))) if may_be_sizes else None
             return found[value]
 
         return visit(value)

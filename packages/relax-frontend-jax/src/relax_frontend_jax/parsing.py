@@ -16,11 +16,15 @@ from jaxlib.mlir.passmanager import PassManager
 
 from relax import dtypes
 from relax.errors import ModelError, UnsupportedError
+from relax_frontend_jax.complex_numbers import PART_DTYPES
 from relax_frontend_jax.plugin import BYTECODE
 from relax_frontend_jax.program import Block, Node, Value
 
 MAX_OPERATIONS = 2_000_000
-"""The most operations that a program may have once its calls are inlined."""
+"""The most operations that a program may have once its calls are inlined.
+
+Real models have far fewer, but a short text whose functions each call the next twice would fill the memory.
+"""
 
 _DTYPES = {
     "i1": "bool",
@@ -36,6 +40,7 @@ _RECORDS = (
     stablehlo.ConvDimensionNumbers,
     stablehlo.ComparisonDirectionAttr,
     stablehlo.ComparisonTypeAttr,
+    stablehlo.FftTypeAttr,
 )
 """The attributes whose fields the converters read by name."""
 
@@ -49,32 +54,43 @@ class Program:
     outputs: list[dict[str, Any]]
 
 
-def _bfloat16s(text: str) -> Any:
-    """The bindings give these only as text: the bytes of a long constant, or the numbers of a short one."""
-    dtype, listed = dtypes.to_numpy("bfloat16"), text[len("dense<") : text.index(">")]
-    if listed.startswith('"'):
-        return np.frombuffer(bytes.fromhex(listed[3:-1]), dtype)
-    words = re.findall(r"[^\[\], ]+", listed)
-    # An infinity or a NaN is written as its bits.
-    return np.array([np.uint16(int(x, 16)).view(dtype) if "x" in x else float(x) for x in words], dtype)
+def _from_text(text: str, dtype: str) -> Any:
+    """The floats in a printed constant, as a vector. The bindings give some types in no other way."""
+    listed, element = text.partition("dense<")[2].partition(">")[0], dtypes.to_numpy(dtype)
+    if listed.startswith('"0x'):  # a long constant is printed as its bytes
+        return np.frombuffer(bytes.fromhex(listed[3:-1]), element)
+
+    def number(word: str) -> Any:  # an infinity or a NaN is printed as its bits
+        return np.array(int(word, 16), f"u{element.itemsize}").view(element) if "x" in word else float(word)
+
+    return np.array(list(map(number, re.findall(r"[^\[\](), ]+", listed))), element)
 
 
 def _array(attribute: Any) -> Any:
+    """A constant as a numpy array. One whose elements are all equal, a *splat*, holds only one of them."""
     shape, dtype = tuple(attribute.type.shape), _DTYPES.get(str(attribute.type.element_type))
     if dtype is None:
         return None  # its node is refused for its type
     if isinstance(attribute, mlir.DenseResourceElementsAttr):
         raise UnsupportedError("constants in a dense_resource cannot be imported; write them as dense<...>")
     if attribute.is_splat:
-        return np.broadcast_to(
-            np.array(attribute.get_splat_value().value).astype(dtypes.to_numpy(dtype)), shape
-        )
+        element = np.array(attribute.get_splat_value().value).astype(dtypes.to_numpy(dtype))
+        return np.broadcast_to(element, shape)
     if dtype == "bfloat16":
-        return _bfloat16s(str(attribute)).reshape(shape)
+        return _from_text(str(attribute), dtype).reshape(shape)
     return np.array(attribute, dtypes.to_numpy(dtype)).reshape(shape)
 
 
+def _complex_array(constant: Any) -> Any:
+    """The value of a complex constant. The bindings fail on its attribute, so the operation is printed."""
+    ty = constant.results[0].type
+    parts = _from_text(constant.get_asm(use_local_scope=True), PART_DTYPES[str(ty.element_type)])
+    numbers = parts.view(f"c{2 * parts.itemsize}")
+    return np.broadcast_to(numbers[0], ty.shape) if numbers.size == 1 else numbers.reshape(ty.shape)
+
+
 def _plain(attribute: Any) -> Any:
+    """An attribute as numbers, strings, arrays, lists and dicts."""
     if isinstance(attribute, mlir.DenseElementsAttr | mlir.DenseResourceElementsAttr):
         return _array(attribute)
     if isinstance(attribute, mlir.DenseI64ArrayAttr | mlir.DenseBoolArrayAttr):
@@ -89,6 +105,12 @@ def _plain(attribute: Any) -> Any:
             fields = {name: getattr(record(attribute), name) for name in names}
             return fields.get("value", fields)
     return getattr(attribute, "value", None)
+
+
+def _attributes_of(op: Any) -> dict[str, Any]:
+    if op.name == "stablehlo.constant" and _value(op.results[0]).dtype in PART_DTYPES:
+        return {"value": _complex_array(op)}
+    return {name: _plain(op.attributes[name]) for name in op.attributes}
 
 
 def _value(mlir_value: Any, source: Node | None = None) -> Value:
@@ -108,18 +130,29 @@ def _operations(block: Any) -> Iterator[Any]:
                 yield from _operations(inner)
 
 
+def _fields(value: Value) -> list[Value] | None:
+    """What a tuple was made of. Programs that come from XLA return several results as one."""
+    return value.source.operands if value.source and value.source.name == "tuple" else None
+
+
+def _untupled(value: Value) -> list[Value]:
+    fields = _fields(value)
+    return [value] if fields is None else [tensor for field in fields for tensor in _untupled(field)]
+
+
 class _Reader:
+    """Copies the functions of an MLIR module into `Block`s, and inlines their calls."""
+
     def __init__(self, module: Any, known: Collection[str]) -> None:
         self._known = known
         self.functions = {
             op.attributes["sym_name"].value: op for op in module.body if op.operation.name == "func.func"
         }
         self._sizes: dict[str, int | None] = {}
+        """What `size` has found. It is None for a function that is still being counted."""
         self._calls: list[str] = []
         """The locations of the calls that are being inlined. JAX gives its library's functions no lines."""
-        self._attrs = functools.cache(
-            lambda op: {name: _plain(op.attributes[name]) for name in op.attributes}
-        )
+        self._attrs = functools.cache(_attributes_of)  # a function that is inlined twice shares its constants
 
     def body(self, name: str) -> Any:
         if name not in self.functions or not len(self.functions[name].regions[0].blocks):
@@ -127,7 +160,7 @@ class _Reader:
         return self.functions[name].regions[0].blocks[0]
 
     def _callee(self, op: Any) -> str | None:
-        """The function that stands for an operation. A composite that we know is not taken apart."""
+        """The function to inline for an operation: that of a call, or of a composite with no converter."""
         if op.name == "stablehlo.composite" and op.attributes["name"].value not in self._known:
             return str(op.attributes["decomposition"].value)
         return str(op.attributes["callee"].value) if op.name == "func.call" else None
@@ -158,6 +191,8 @@ class _Reader:
                 self._calls.append(str(op.location))
                 results = self._inline(self.body(callee), operands, {}, nodes)
                 self._calls.pop()
+            elif op.name == "stablehlo.get_tuple_element" and (fields := _fields(operands[0])):
+                results = [fields[op.attributes["index"].value]]
             else:
                 nodes.append(self._node(op, operands, values))
                 results = nodes[-1].results
@@ -165,10 +200,7 @@ class _Reader:
         return [values[operand] for operand in last.operands]
 
     def _node(self, op: Any, operands: list[Value], values: dict[Any, Value]) -> Node:
-        name = op.name.removeprefix("stablehlo.")
-        # The bindings cannot give a complex constant, whose node is refused for its type.
-        is_readable = name != "constant" or _value(op.results[0]).dtype in dtypes.ALL
-        attrs: dict[str, Any] = self._attrs(op) if is_readable else {"value": None}
+        name, attrs = op.name.removeprefix("stablehlo."), self._attrs(op)
         regions = [self.block(region.blocks[0], values) for region in op.regions]
         if name == "composite":
             name, attrs = attrs["name"], attrs.get("composite_attributes", {})
@@ -180,7 +212,8 @@ class _Reader:
         return node
 
 
-def _attributes(func: Any, key: str, count: int) -> list[dict[str, Any]]:
+def _signature(func: Any, key: str, count: int) -> list[dict[str, Any]]:
+    """The attributes of each of a function's `count` arguments or results."""
     return list(_plain(func.attributes[key])) if key in func.attributes else [{} for _ in range(count)]
 
 
@@ -205,6 +238,7 @@ def parse(source: str | bytes, name: str, known: Collection[str]) -> Program:
     """The function "main", or the only public one. `known` are the operations that need no decomposition."""
     with make_ir_context(), mlir.Location.unknown():
         module = _module(source, name)
+        # CHLO is a dialect of higher operations, such as erfc. MLIR can spell those out in StableHLO.
         if any(op.name.startswith("chlo.") and op.name not in known for op in _operations(module.body)):
             stablehlo.register_stablehlo_passes()
             PassManager.parse("builtin.module(func.func(chlo-legalize-to-stablehlo))").run(module.operation)
@@ -219,8 +253,10 @@ def parse(source: str | bytes, name: str, known: Collection[str]) -> Program:
             )
         func, body = reader.functions[entry], reader.body(entry)
         main = reader.block(body, {})
-        inputs = _attributes(func, "arg_attrs", len(main.arguments))
-        outputs = _attributes(func, "res_attrs", len(main.results))
+        inputs = _signature(func, "arg_attrs", len(main.arguments))
+        results = zip(main.results, _signature(func, "res_attrs", len(main.results)))
+        outputs = [attrs for result, attrs in results for _ in _untupled(result)]
+        main.results = [tensor for result in main.results for tensor in _untupled(result)]
         for attrs, argument in zip(inputs, body.arguments):
             if found := re.fullmatch(r'loc\("([^"]+)"\)', str(argument.location)):
                 attrs["name"] = found[1]

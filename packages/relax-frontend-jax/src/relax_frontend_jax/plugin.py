@@ -9,12 +9,15 @@ RELAX_API_VERSION = 1
 BYTECODE = b"ML\xefR"
 """The first bytes of MLIR's binary form."""
 _HEAD = 1 << 16
+"""How many bytes of a file are searched for a function. Source locations may come before the first."""
 _CLASSES = {("jax", "Exported"), ("jax", "Lowered"), ("jaxlib", "Module")}
+"""The objects that are taken, by the names of their package and their class."""
 
 
 def is_serialized_export(head: bytes) -> bool:
-    """An export is a FlatBuffer, which starts with a small offset. Unlike ORT's files, it has no
-    name next.
+    """Whether these are the first bytes of an export, which is a FlatBuffer and starts with a small offset.
+
+    ONNX Runtime's files are FlatBuffers too, but they have a name of four letters after that offset.
     """
     return head[:1] != b"\0" and head[1:4] == b"\0\0\0" and not head[4:8].isalnum()
 

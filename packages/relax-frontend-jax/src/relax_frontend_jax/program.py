@@ -1,6 +1,4 @@
-"""A StableHLO program as plain Python objects, with its calls inlined. The rest of the importer
-reads this.
-"""
+"""A StableHLO program as plain Python objects, with its calls inlined. The later stages read only these."""
 
 from __future__ import annotations
 
@@ -28,12 +26,17 @@ class Node:
     attrs: Mapping[str, Any]
     regions: list[Block]
     locations: tuple[str, ...]
-    """Its own as MLIR prints it, and then those of the calls that it was inlined through."""
+    """Its location as MLIR prints it, and then those of the calls that it was inlined through."""
     results: list[Value] = field(default_factory=list)
 
     @property
     def dtype(self) -> str:
         return self.results[0].dtype
+
+    @property
+    def operation(self) -> str:
+        """Its name, but for a comparison the direction, such as "LT"."""
+        return str(self.attrs.get("comparison_direction", self.name))
 
     @property
     def label(self) -> str:
@@ -43,7 +46,7 @@ class Node:
 
     @property
     def line(self) -> str:
-        """Where the model's source has it, or else the StableHLO text."""
+        """Its file and line in the model's source, or else its line in the StableHLO text."""
         found = re.search(r'"([^"]*)":(\d+)', " ".join(self.locations))
         return f"{found[1]}:{found[2]}" if found else "an unknown line"
 
@@ -68,12 +71,14 @@ class Block:
         yield from self.results
 
     def walk(self) -> Iterator[Node]:
+        """All its nodes, also those inside their regions."""
         for node in self.nodes:
             yield node
             for region in node.regions:
                 yield from region.walk()
 
     def remove_unused(self) -> None:
+        """Drop the nodes that no result needs. Assertions stay."""
         needed, kept = set(self.results), []
         for node in reversed(self.nodes):
             if node.attrs.get("has_side_effect") or not node.results or not needed.isdisjoint(node.results):

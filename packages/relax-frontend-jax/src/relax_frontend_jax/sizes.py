@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +18,18 @@ from relax import dtypes, sym
 from relax_frontend_jax.program import Node
 
 MOST_ELEMENTS = 32
-"""Enough for the paddings of a tensor of any usual rank. Anything longer is data."""
+"""The longest tensor that is held as sizes. The paddings of a tensor of rank 16 still fit."""
 _DTYPES = ("bool", "int32", "int64")
 _LARGEST_FACTOR = 1 << 20
-"""A size times more than this is a hash, which must wrap round as a tensor's integer does."""
+"""The largest number that a formula multiplies a size by.
+
+No shape needs more. A hash does, and it must wrap round as a tensor's integer does, so it stays a tensor.
+"""
 
 
 @dataclass(frozen=True, eq=False)
 class Sizes:
-    """`items` is an array of objects: symbolic integers, or conditions on them."""
+    """A small tensor that is known. `items` is an array of symbolic integers, or conditions on them."""
 
     items: Any
     dtype: str
@@ -42,12 +45,15 @@ class Sizes:
         return Sizes(items, dtype)
 
 
-def can_hold(dims: Sequence[int | None], dtype: str) -> bool:
+def _can_hold(dims: Sequence[int | None], dtype: str) -> bool:
     return dtype in _DTYPES and None not in dims and math.prod(size or 0 for size in dims) <= MOST_ELEMENTS
 
 
+# The functions below work on one item. They give None where the result cannot be a formula.
+
+
 def _as_number(truth: Any) -> Any:
-    """A condition as 1 or 0."""
+    """A condition as 1 or 0. Our formulas have no conditional, so this is spelled with min and max."""
     if not isinstance(truth, sym.Cond):
         return int(truth)
     if truth.op in ("and", "or"):
@@ -66,6 +72,7 @@ def _select(truth: Any, yes: Any, no: Any) -> Any:
 
 
 def _has_index(*dims: sym.Dim) -> bool:
+    """Whether any of these formulas depends on the index of a loop."""
     return any(isinstance(var, sym.LoopIndex) for var in sym.free_vars(*dims))
 
 
@@ -75,12 +82,14 @@ def _fits(item: sym.Dim, dtype: str) -> bool:
 
 
 def _floor_divide(a: Any, b: Any) -> Any:
-    # Dividing by 0 has a value here, which our sizes lack. An index starts at 0, and a size in JAX at 1.
+    # StableHLO can divide by 0, and our formulas cannot, so a divisor that may be 0 stays a tensor. A size is
+    # the exception: JAX requires it to be at least 1, and `assumptions` checks that it is.
     least = 1 if isinstance(b, int) or _has_index(b) else 0
     return None if sym.bounds(b)[0] < least else a // b
 
 
 def _divide(a: Any, b: Any) -> Any:
+    """StableHLO's division, which rounds towards zero."""
     return None if _floor_divide(a, b) is None else sym.maximum(a, 0) // b - sym.maximum(-a, 0) // b
 
 
@@ -119,15 +128,21 @@ _ON_TRUTHS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _is_product(atoms: Collection[Any], factor: int) -> bool:
+    """Whether a term of a formula is more than a number or one symbol with a sign."""
+    return len(atoms) * abs(factor) > 1
+
+
 def _fitted(item: Any, dtype: str) -> Any:
     """The item as a value of `dtype`, or None if it might wrap round."""
     if item is None or dtype == "bool":
         return sym.simplify(item) if isinstance(item, bool | sym.Cond) else None
     if _fits(item, dtype):
         return item
+    # Sizes have no upper bound, so few formulas provably fit. `assumptions` checks the others in each call.
     for atoms, factor in sym.terms_of(item).items():
         # An index may count to the end of its type, so it stays a formula only while it is not multiplied.
-        if abs(factor) > _LARGEST_FACTOR or (_has_index(*atoms) and len(atoms) * abs(factor) > 1):
+        if abs(factor) > _LARGEST_FACTOR or (_has_index(*atoms) and _is_product(atoms, factor)):
             return None
     return item
 
@@ -138,7 +153,7 @@ def assumptions(node: Node, operands: Sequence[Any]) -> Iterator[tuple[sym.Truth
     A formula does not wrap round. That makes no difference to a sum or a product, which wraps once it becomes
     a tensor, but it does to a quotient or a comparison.
     """
-    name = node.attrs.get("comparison_direction", node.name)
+    name = node.operation
     if name not in _ON_INTEGERS or name in ("add", "subtract", "multiply", "negate"):
         return
     for operand in operands:
@@ -151,12 +166,11 @@ def assumptions(node: Node, operands: Sequence[Any]) -> Iterator[tuple[sym.Truth
 
 
 def _is_multiplied(item: sym.Dim) -> bool:
-    return not _has_index(item) and any(
-        len(atoms) * abs(factor) > 1 for atoms, factor in sym.terms_of(item).items()
-    )
+    return not _has_index(item) and any(_is_product(*term) for term in sym.terms_of(item).items())
 
 
 def _rearranged(node: Node, arrays: Sequence[Any]) -> Any:
+    """The items of a constant, or of an operation that only moves them. None for any other."""
     shape, attrs = tuple(size or 0 for size in node.results[0].dims), node.attrs
     match node.name:
         case "constant":
@@ -166,9 +180,8 @@ def _rearranged(node: Node, arrays: Sequence[Any]) -> Any:
         case "concatenate":
             return np.concatenate(arrays, attrs["dimension"])
         case "slice":
-            return arrays[0][
-                tuple(map(slice, attrs["start_indices"], attrs["limit_indices"], attrs["strides"]))
-            ]
+            slices = map(slice, attrs["start_indices"], attrs["limit_indices"], attrs["strides"])
+            return arrays[0][tuple(slices)]
         case "broadcast_in_dim" if (axes := attrs["broadcast_dimensions"]) == sorted(axes):
             others = tuple(axis for axis in range(len(shape)) if axis not in axes)
             return np.broadcast_to(np.expand_dims(arrays[0], others), shape)
@@ -177,7 +190,7 @@ def _rearranged(node: Node, arrays: Sequence[Any]) -> Any:
 
 def folded(node: Node, operands: Sequence[object]) -> Sizes | None:
     """The result of `node`, if it is sizes that follow from those among its operands."""
-    if len(node.results) != 1 or not can_hold(node.results[0].dims, node.dtype):
+    if len(node.results) != 1 or not _can_hold(node.results[0].dims, node.dtype):
         return None
     arrays = [operand.items for operand in operands if isinstance(operand, Sizes)]
     if len(arrays) < len(operands):
@@ -185,7 +198,7 @@ def folded(node: Node, operands: Sequence[object]) -> Sizes | None:
     if (items := _rearranged(node, arrays)) is not None:
         return Sizes(items, node.dtype)
     table = _ON_TRUTHS if operands and node.operands[0].dtype == "bool" else _ON_INTEGERS
-    if (function := table.get(node.attrs.get("comparison_direction", node.name))) is None:
+    if (function := table.get(node.operation)) is None:
         return None
     items, arrays = np.empty(node.results[0].dims, object), list(np.broadcast_arrays(*arrays))
     for at in np.ndindex(items.shape):

@@ -6,7 +6,7 @@ import os
 import re
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,18 @@ from relax import dtypes, ir, sym, transform
 from relax.errors import InputError, ModelError, UnsupportedError
 from relax.sym.named import named
 from relax_frontend_jax import converters  # noqa: F401 (it fills CONVERTERS)
+from relax_frontend_jax.complex_numbers import PART_DTYPES, can_split, is_complex, split_complex_numbers
 from relax_frontend_jax.idioms import recognize_idioms
 from relax_frontend_jax.importer import CONVERTERS, Imported, Importer
 from relax_frontend_jax.parsing import Program, parse
 from relax_frontend_jax.plugin import is_serialized_export, is_text
-from relax_frontend_jax.program import Block
+from relax_frontend_jax.program import Block, Value
 from relax_frontend_jax.scores import untransposed_scores
 from relax_frontend_jax.sizes import Sizes
 from relax_frontend_jax.tensors import Tensor
 
 _MOST_LISTED = 8
+"""The most operations and types that one refusal lists."""
 _InputInfo = Sequence[tuple[Sequence[int | str | sym.SymInt], str]]
 
 
@@ -56,30 +58,40 @@ def _read(source: Any) -> tuple[Any, str]:
     return source, name
 
 
-def _refuse_what_we_lack(main: Block, name: str) -> None:
-    lacking: dict[str, str] = {}
+def _lacking(main: Block) -> Iterator[tuple[str, str]]:
+    """Each use of an operation or a type that cannot be imported, and where it is."""
+    for where, values in ("an input", main.arguments), ("an output", main.results):
+        for value in values:
+            if value.dtype in PART_DTYPES:
+                yield "a complex tensor; pass its real and imaginary parts instead", where
+            elif value.dtype not in dtypes.ALL:
+                yield f"the type {value.dtype}", where
     for node in main.walk():
-        if node.name not in CONVERTERS:
-            kind = (
+        if not (can_split(node) if is_complex(node) else node.name in CONVERTERS):
+            what = (
                 f"the custom call {node.name[1:]!r}"
                 if node.name[0] == "@"
                 else f"the operation {node.name!r}"
             )
-            lacking.setdefault(kind, node.line)
+            yield f"{what} on complex numbers" if node.name in CONVERTERS else what, node.line
         for value in (*node.operands, *node.results):
-            if value.dtype not in dtypes.ALL:
-                lacking.setdefault(f"the type {value.dtype}", node.line)
-    lacking = {
-        f"the type {x.dtype}": "an input" for x in main.arguments if x.dtype not in dtypes.ALL
-    } | lacking
-    if lacking:
-        listed = [f"{what} (at {where})" for what, where in lacking.items()][:_MOST_LISTED]
+            if value.dtype not in dtypes.ALL and value.dtype not in PART_DTYPES:
+                yield f"the type {value.dtype}", node.line
+
+
+def _refuse_what_we_lack(main: Block, name: str) -> None:
+    first_uses: dict[str, str] = {}
+    for what, where in _lacking(main):
+        first_uses.setdefault(what, where)
+    if first_uses:
+        listed = [f"{what} (at {where})" for what, where in first_uses.items()][:_MOST_LISTED]
         raise UnsupportedError(f"{name} uses what cannot be imported: {', '.join(listed)}")
 
 
-def _distinct(names: Sequence[str | None], fallback: str) -> list[str]:
-    """JAX's paths, such as `params['w'][0]`, as `params.w.0`. A missing or repeated one gives way to a
-    number.
+def _names(names: Sequence[str | None], fallback: str) -> list[str]:
+    """Distinct names from JAX's paths: `params['w'][0]` becomes `params.w.0`.
+
+    A path that is missing or repeated becomes `fallback` and its position.
     """
     plain = [re.sub(r"""\[['"]?(.*?)['"]?\]""", r".\1", name or "").lstrip(".") for name in names]
     counts = Counter(plain)
@@ -90,8 +102,9 @@ def _distinct(names: Sequence[str | None], fallback: str) -> list[str]:
 
 
 def _exported_types(exported: Any) -> list[ir.TensorType]:
-    """A size such as `2*n` becomes a symbol of that name: the program itself solves for `n`, and
-    checks it.
+    """The types of an export's inputs. A random key is passed as the integers that it holds.
+
+    A size such as `2*n` becomes one symbol of that name, since the program solves for `n` and checks it.
     """
     types = []
     for aval in exported.in_avals:
@@ -100,6 +113,12 @@ def _exported_types(exported: Any) -> list[ir.TensorType]:
         dims = [size if isinstance(size, int) else named(str(size)) for size in aval.shape]
         types.append(ir.TensorType(dims, aval.dtype))
     return types
+
+
+def _open_type(value: Value, name: str) -> ir.TensorType:
+    """The type of an argument of plain StableHLO, whose open sizes have no names. Each gets a symbol."""
+    dims = [sym.Var(f"{name}_{axis}") if size is None else size for axis, size in enumerate(value.dims)]
+    return ir.TensorType(dims, value.dtype)
 
 
 def _parameters(
@@ -113,20 +132,15 @@ def _parameters(
         leading.append(Sizes.of(platform, arguments.pop(0)[0].dtype))
     if exported is None:
         used: Sequence[int] = range(len(arguments))
-        types = [
-            ir.TensorType(
-                [sym.Var(f"arg{k}_{axis}") if n is None else n for axis, n in enumerate(x.dims)], x.dtype
-            )
-            for k, (x, _) in enumerate(arguments)
-        ]
-    else:
+        types = [_open_type(value, f"arg{position}") for position, (value, _) in enumerate(arguments)]
+    else:  # JAX drops the arguments that the program does not use, but a caller still passes them
         used, types = exported.module_kept_var_idx, _exported_types(exported)
     if info is not None:
         if len(info) != len(types):
             raise InputError(f"input_info has {len(info)} entries, but the model has {len(types)} inputs")
         types = [ir.TensorType(shape, dtype) for shape, dtype in info]
     names = {position: attrs.get("name") for position, (_, attrs) in zip(used, arguments)}
-    params = list(map(ir.Var, _distinct(list(map(names.get, range(len(types)))), "arg"), types))
+    params = list(map(ir.Var, _names(list(map(names.get, range(len(types)))), "arg"), types))
     for position, (value, _) in zip(used, arguments):
         param = params[position]
         fits = len(param.shape) == len(value.dims) and param.dtype == value.dtype
@@ -146,14 +160,15 @@ def from_stablehlo(stablehlo_module: Any, input_info: _InputInfo | None = None) 
     program = parse(exported.mlir_module_serialized if exported else source, name, CONVERTERS)
     recognize_idioms(program.main)
     _refuse_what_we_lack(program.main, name)
+    split_complex_numbers(program.main)
     params, arguments = _parameters(program, exported, input_info)
+    # An output is named by its path, unless that starts with a position in a tuple.
     paths = [re.sub(r"^result", "", attrs.get("jax.result_info", "")) for attrs in program.outputs]
-    names = _distinct([path if re.match(r"\.|\[['\"]", path) else None for path in paths], "output")
+    names = _names([path if re.match(r"\.|\[['\"]", path) else None for path in paths], "output")
     importer = Importer()
     with importer.builder.function("main", params, {"num_input": len(params), "output_names": names}):
         results = list(map(importer.whole, importer.run(program.main, arguments)))
         importer.builder.emit_func_output(results[0] if len(results) == 1 else ir.Tuple(results))
     mod = importer.builder.get()
     mod = mod.with_functions({**mod.functions, "main": untransposed_scores(mod["main"], mod)})
-    mod = transform.ConvertToDataflow(min_size=1)(mod)
-    return mod
+    return transform.ConvertToDataflow(min_size=1)(mod)

@@ -51,22 +51,23 @@ class Tensor:
 
     @property
     def whole(self) -> ir.Expr:
+        """The expression with the broadcast applied."""
         compact = self.compact
         return compact if same_shape(compact.shape, self.shape) else op.broadcast_to(compact, self.shape)
 
     @property
     def number(self) -> float | None:
         """The one number that every element is, if it is known."""
-        return (
-            self.expr.data.item() if isinstance(self.expr, ir.Constant) and self.expr.data.size == 1 else None
-        )
+        if isinstance(self.expr, ir.Constant) and self.expr.data.size == 1:
+            return self.expr.data.item()  # type: ignore[no-any-return]
+        return None
 
     def broadcast(self, shape: Sequence[Dim], axes: Sequence[int]) -> ir.Expr:
         """What to broadcast to `shape`, so that each axis of this tensor becomes its entry of `axes`."""
         if not self.expr.shape:
             return self.expr
         if sorted([*axes, *self.dropped]) == list(range(len(shape))) and list(axes) == sorted(axes):
-            return self.expr
+            return self.expr  # the broadcast puts back just the axes that a reduction dropped
         sizes = dict(zip(axes, self.compact.shape))
         in_order = permuted(self.compact, sorted(range(len(axes)), key=axes.__getitem__))
         return reshaped(in_order, [sizes.get(axis, 1) for axis in range(len(shape))])

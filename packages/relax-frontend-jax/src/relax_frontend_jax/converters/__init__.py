@@ -1,7 +1,30 @@
-"""A converter for each operation of StableHLO, a family to a file. Importing a file registers its
-converters.
+"""A converter for each operation of StableHLO, with a file for each family.
+
+Importing a file registers its converters.
 """
 
-from relax_frontend_jax.converters import control, elementwise, indexing, products, reductions, shapes
+from relax_frontend_jax.converters import (
+    control,
+    elementwise,
+    fourier,
+    indexing,
+    normalization,
+    products,
+    reductions,
+    shapes,
+    sorting,
+    windows,
+)
 
-__all__ = ["control", "elementwise", "indexing", "products", "reductions", "shapes"]
+__all__ = [
+    "control",
+    "elementwise",
+    "fourier",
+    "indexing",
+    "normalization",
+    "products",
+    "reductions",
+    "shapes",
+    "sorting",
+    "windows",
+]

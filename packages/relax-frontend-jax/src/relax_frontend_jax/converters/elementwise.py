@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from relax import dtypes, ir, op, sym, te, tir
@@ -12,19 +13,22 @@ from relax_frontend_jax.program import Node
 from relax_frontend_jax.tensors import Tensor
 
 
-def _simpler(importer: Importer, node: Node, tensors: list[Tensor]) -> Tensor | None:
-    """The spelling that our passes know, for a step of JAX's softmax, mean or ReLU."""
+def _as_known_step(importer: Importer, node: Node, tensors: list[Tensor]) -> Tensor | None:
+    """A step of JAX's softmax, ReLU or mean, in the spelling that our passes know. None for anything else."""
     if len(tensors) != 2 or not dtypes.is_float(node.dtype):
         return None
-    for tensor, other in (tensors, tensors[::-1]):
-        if node.name == "maximum" and other.number in (-math.inf, 0):
-            expr = tensor.expr if other.number else op.nn.relu(tensor.expr)
-            return Tensor(expr, tensor.shape, tensor.dropped)
-    total, count = importer.builder.value_of(tensors[0].expr), tensors[1].number
-    if node.name == "divide" and isinstance(total, ir.Call) and total.op is op.sum and count:
+    first, second = tensors
+    if node.name == "maximum":
+        for tensor, other in (first, second), (second, first):
+            if other.number == -math.inf:  # softmax does this to the largest score, in case there is none
+                return tensor
+            if other.number == 0:
+                return replace(tensor, expr=op.nn.relu(tensor.expr))
+    total = importer.builder.value_of(first.expr)
+    if node.name == "divide" and isinstance(total, ir.Call) and total.op is op.sum and second.number:
         terms = sym.product(total.args[0].shape[axis] for axis in total.attrs.axis)
-        if isinstance(terms, int) and terms == count:
-            return Tensor(op.mean(total.args[0], **total.attrs), tensors[0].shape, tensors[0].dropped)
+        if isinstance(terms, int) and terms == second.number:
+            return replace(first, expr=op.mean(total.args[0], **total.attrs))
     return None
 
 
@@ -35,8 +39,9 @@ def _elementwise(importer: Importer, node: Node, *operands: Imported) -> Tensor 
     # The condition of a select and the limits of a clamp may be scalars.
     shape = max((operand.shape for operand in operands), key=len)
     tensors = [importer.with_shape(x, shape if x.shape else ()) for x in operands]
-    if simpler := _simpler(importer, node, tensors):
-        return simpler
+    if step := _as_known_step(importer, node, tensors):
+        return step
+    # If all operands still hold the same reduced axes, the result does too, as it would with `keepdims`.
     forms = {tensor.dropped for tensor in tensors if tensor.expr.shape}
     dropped = forms.pop() if len(forms) == 1 else ()
     exprs = [tensor.expr if dropped else tensor.compact for tensor in tensors]
@@ -50,7 +55,7 @@ def _elementwise(importer: Importer, node: Node, *operands: Imported) -> Tensor 
 
 
 def _bitcast(x: te.Tensor, dtype: str) -> te.Tensor:
-    """Between types of different widths, a last axis holds the parts of the wider, the lowest first."""
+    """The same bits as a type of another width. A last axis holds the wider's parts, the lowest first."""
     old, new = 8 * dtypes.itemsize(x.dtype), 8 * dtypes.itemsize(dtype)
     wide = f"uint{max(old, new)}"
 

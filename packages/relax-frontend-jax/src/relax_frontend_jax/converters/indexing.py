@@ -20,12 +20,13 @@ from relax_frontend_jax.sizes import Sizes
 
 
 def _as_index(value: tir.Expr | Dim) -> Dim:
-    if isinstance(value, tir.Expr) and value.dtype == "uint64":  # a huge one must not wrap round
+    if isinstance(value, tir.Expr) and value.dtype == "uint64":  # a huge one must not become negative
         value = tir.min(value, 1 << 62)
     return tir.as_index(value)
 
 
 def clamped(start: tir.Expr | Dim, size: Dim, window: Dim) -> Dim:
+    """`start`, moved so that `window` elements from it on lie within `size`."""
     return sym.maximum(sym.minimum(_as_index(start), size - window), 0)
 
 
@@ -40,11 +41,13 @@ def _starts(importer: Importer, values: Sequence[Imported]) -> list[Any]:
 
 
 def _corner(starts: Sequence[Any], sizes: Sequence[Dim], windows: Sequence[Dim]) -> list[Dim]:
+    """The first element of a window, from what `_starts` gave."""
     scalars = [start[()] if isinstance(start, te.Tensor) else start for start in starts]
     return list(map(clamped, scalars, sizes, windows))
 
 
 def _window(importer: Importer, x: Imported, starts: Sequence[Any], sizes: Sequence[Dim]) -> Any:
+    """The part of `x` that has `sizes` from `starts` on. It is a plain slice if no start comes from data."""
     _require_room(importer, x.shape, sizes)
     if not any(isinstance(start, ir.Expr) for start in starts):
         corner = _corner(starts, x.shape, sizes)
@@ -89,17 +92,32 @@ class _Addressing:
 
     window_axes: Sequence[int]
     collapsed: Sequence[int]
+    """The axes of the operand along which a window is one element, and which the other tensor lacks."""
     batching: Mapping[int, int]
     """The axes of the operand that go along with an axis of the indices."""
     indexed: Sequence[int]
     """The axis of the operand for each entry of a vector."""
     vector_axis: int
+    """The axis of the indices along which each vector lies. If they have no such axis, each is a scalar."""
 
     @staticmethod
-    def of(numbers: Mapping[str, Any], *keys: str) -> _Addressing:
-        window_axes, collapsed, own, theirs, indexed = (numbers[key] for key in keys)
+    def of_gather(numbers: Mapping[str, Any]) -> _Addressing:
         return _Addressing(
-            window_axes, collapsed, dict(zip(own, theirs)), indexed, numbers["index_vector_dim"]
+            window_axes=numbers["offset_dims"],
+            collapsed=numbers["collapsed_slice_dims"],
+            batching=dict(zip(numbers["operand_batching_dims"], numbers["start_indices_batching_dims"])),
+            indexed=numbers["start_index_map"],
+            vector_axis=numbers["index_vector_dim"],
+        )
+
+    @staticmethod
+    def of_scatter(numbers: Mapping[str, Any]) -> _Addressing:
+        return _Addressing(
+            window_axes=numbers["update_window_dims"],
+            collapsed=numbers["inserted_window_dims"],
+            batching=dict(zip(numbers["input_batching_dims"], numbers["scatter_indices_batching_dims"])),
+            indexed=numbers["scattered_dims_to_operand_dims"],
+            vector_axis=numbers["index_vector_dim"],
         )
 
     def spanned(self, rank: int) -> list[int]:
@@ -107,28 +125,26 @@ class _Addressing:
         return [axis for axis in range(rank) if axis not in self.collapsed and axis not in self.batching]
 
     def vector_at(self, outer: Sequence[Dim], entry: Dim, rank: int) -> tuple[Dim, ...]:
+        """Where an `entry` of the vector that `outer` chooses lies in the indices, which have this `rank`."""
         axis = self.vector_axis
         return (*outer[:axis], entry, *outer[axis:]) if axis < rank else tuple(outer)
 
     def corner(self, indices: te.Tensor, outer: Sequence[Dim], rank: int) -> list[Dim]:
         """Where the window starts, before it is clamped or checked."""
-        starts = {
-            axis: _as_index(indices[self.vector_at(outer, k, indices.ndim)])
-            for k, axis in enumerate(self.indexed)
-        }
-        starts |= {
-            axis: self.vector_at(outer, 0, indices.ndim)[other] for axis, other in self.batching.items()
-        }
+        starts: dict[int, Dim] = {}
+        for entry, axis in enumerate(self.indexed):
+            starts[axis] = _as_index(indices[self.vector_at(outer, entry, indices.ndim)])
+        for axis, axis_of_indices in self.batching.items():
+            starts[axis] = self.vector_at(outer, 0, indices.ndim)[axis_of_indices]
         return [starts.get(axis, 0) for axis in range(rank)]
 
     def moved(self, corner: Sequence[Dim], offsets: Sequence[Dim]) -> tuple[Dim, ...]:
+        """The element of the operand that lies at `offsets` in the window from `corner`."""
         steps = dict(zip(self.spanned(len(corner)), offsets))
         return tuple(start + steps.get(axis, 0) for axis, start in enumerate(corner))
 
     def joined(self, outer: Sequence[Dim], inner: Sequence[Dim]) -> tuple[Dim, ...]:
-        """Indices or sizes of the other tensor, from those that choose a vector and those inside
-        the window.
-        """
+        """The other tensor's indices or sizes, from those that choose a vector and those within a window."""
         sources = iter(outer), iter(inner)
         return tuple(next(sources[axis in self.window_axes]) for axis in range(len(outer) + len(inner)))
 
@@ -138,10 +154,7 @@ class _Addressing:
 
 @converts("gather", "dynamic_gather")
 def _gather(importer: Importer, node: Node, x: Imported, indices: Imported, *given: Imported) -> Any:
-    keys = (
-        "offset_dims collapsed_slice_dims operand_batching_dims start_indices_batching_dims start_index_map"
-    )
-    at = _Addressing.of(node.attrs["dimension_numbers"], *keys.split())
+    at = _Addressing.of_gather(node.attrs["dimension_numbers"])
     sizes, rank = importer.dims(given[0]) if given else node.attrs["slice_sizes"], len(x.shape)
     shape = at.joined(at.outer_sizes(indices.shape), [sizes[axis] for axis in at.spanned(rank)])
     if isinstance(indices, Sizes) and not at.outer_sizes(indices.shape):  # a slice, as JAX writes `x[:, 0]`
@@ -168,6 +181,13 @@ def _scattered(
     indices: te.Tensor,
     updates: Sequence[te.Tensor],
 ) -> tuple[te.Tensor, ...]:
+    """The results of a scatter. Windows may overlap, so they are written one after another.
+
+    copy the inputs to the outputs
+    for each vector of indices, if its window lies inside the outputs:
+        for each element of the window:
+            outputs = combine(*outputs, *updates)
+    """
     shape, window = inputs[0].shape, [updates[0].shape[axis] for axis in at.window_axes]
     spans = dict(zip(at.spanned(len(shape)), window))
 
@@ -189,13 +209,10 @@ def _scattered(
 
 
 @converts("scatter")
-def _scatter(importer: Importer, node: Node, *operands: Imported) -> list[Any]:
-    keys = "update_window_dims inserted_window_dims input_batching_dims scatter_indices_batching_dims"
-    at = _Addressing.of(
-        node.attrs["scatter_dimension_numbers"], *keys.split(), "scattered_dims_to_operand_dims"
-    )
+def _scatter(importer: Importer, node: Node, *operands: Imported) -> Any:
+    """The operands are the tensors to write into, the indices, and then the updates for each tensor."""
+    at = _Addressing.of_scatter(node.attrs["scatter_dimension_numbers"])
     count, tensors = len(node.results), list(map(importer.whole, operands))
     combine = scalar_function(importer, node.regions[0])
     arguments = at, combine, tensors[:count], tensors[count], tensors[count + 1 :]
-    result = importer.builder.emit_te(_scattered, *arguments, primfunc_name_hint="scatter")
-    return [result] if count == 1 else list(result)
+    return importer.builder.emit_te(_scattered, *arguments, primfunc_name_hint="scatter")

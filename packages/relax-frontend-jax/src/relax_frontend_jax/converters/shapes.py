@@ -18,7 +18,7 @@ from relax_frontend_jax.sizes import Sizes
 from relax_frontend_jax.tensors import Tensor, permuted, reshaped
 
 
-def result_shape(importer: Importer, node: Node, given: Sequence[Imported]) -> tuple[Any, ...]:
+def _result_shape(importer: Importer, node: Node, given: Sequence[Imported]) -> tuple[Any, ...]:
     """The shape that an operand gives, if there is one, and else the result's declared one."""
     return tuple(importer.dims(given[0])) if given else node.results[0].dims
 
@@ -30,9 +30,15 @@ def _constant(importer: Importer, node: Node) -> Tensor:
     return Tensor(ir.const(np.array(array.flat[0], array.dtype) if is_splat else array), array.shape)
 
 
+@converts("zeros_like")
+def _zeros_like(importer: Importer, node: Node, x: Imported) -> Tensor:
+    """StableHLO lacks this. `complex_numbers` writes it for the imaginary part of a real tensor."""
+    return Tensor(ir.const(0, node.dtype), x.shape)
+
+
 @converts("iota", "dynamic_iota")
 def _iota(importer: Importer, node: Node, *given: Imported) -> Tensor:
-    shape, axis = result_shape(importer, node, given), node.attrs["iota_dimension"]
+    shape, axis = _result_shape(importer, node, given), node.attrs["iota_dimension"]
     counting = op.arange(shape[axis], dtype=node.dtype)
     return Tensor(reshaped(counting, [size if k == axis else 1 for k, size in enumerate(shape)]), shape)
 
@@ -44,22 +50,28 @@ def _size(importer: Importer, node: Node, x: Imported) -> Sizes:
 
 @converts("broadcast_in_dim", "dynamic_broadcast_in_dim")
 def _broadcast(importer: Importer, node: Node, x: Imported, *given: Imported) -> Tensor:
-    shape, axes = result_shape(importer, node, given), node.attrs["broadcast_dimensions"]
-    if node.attrs.get("known_nonexpanding_dimensions") or all(
-        sym.same(size, 1) or sym.same(size, shape[axis]) for size, axis in zip(x.shape, axes)
-    ):
+    shape, axes = _result_shape(importer, node, given), node.attrs["broadcast_dimensions"]
+    is_evident = all(sym.same(size, 1) or sym.same(size, shape[axis]) for size, axis in zip(x.shape, axes))
+    if is_evident or node.attrs.get("known_nonexpanding_dimensions"):
         expected = [1 if sym.same(size, 1) else shape[axis] for size, axis in zip(x.shape, axes)]
         return Tensor(importer.with_shape(x, expected).broadcast(shape, axes), shape)
-    # Only the run can tell whether such a size is 1 or the other.
+    # Only a run can tell whether an open size is 1, and is stretched, or is already that of the result.
     stretched = Tensor(importer.whole(x), x.shape).broadcast(shape, axes)
     return Tensor(op.broadcast_to(stretched, shape), shape)
 
 
+@converts("broadcast")
+def _broadcast_in_front(importer: Importer, node: Node, x: Imported) -> Tensor:
+    """An older form, which only adds leading axes."""
+    shape = (*node.attrs["broadcast_sizes"], *x.shape)
+    return Tensor(importer.tensor(x).broadcast(shape, range(len(shape) - len(x.shape), len(shape))), shape)
+
+
 @converts("reshape", "dynamic_reshape")
 def _reshape(importer: Importer, node: Node, x: Imported, *given: Imported) -> Tensor:
-    shape, tensor = result_shape(importer, node, given), importer.tensor(x)
+    shape, tensor = _result_shape(importer, node, given), importer.tensor(x)
     if not tensor.expr.shape and sym.same(sym.product(shape), sym.product(tensor.shape)):
-        return Tensor(tensor.expr, shape)
+        return Tensor(tensor.expr, shape)  # a broadcast scalar stays one
     is_whole = sym.same(sym.product(tensor.expr.shape), sym.product(tensor.shape))
     return Tensor(reshaped(tensor.expr if is_whole else tensor.whole, shape), shape)
 
@@ -94,9 +106,8 @@ def sliced(x: ir.Expr, starts: Sequence[Dim], stops: Sequence[Dim], steps: Seque
 
 @converts("slice")
 def _slice(importer: Importer, node: Node, x: Imported) -> Any:
-    return sliced(
-        importer.whole(x), *(node.attrs[key] for key in ("start_indices", "limit_indices", "strides"))
-    )
+    attrs = node.attrs
+    return sliced(importer.whole(x), attrs["start_indices"], attrs["limit_indices"], attrs["strides"])
 
 
 @converts("real_dynamic_slice")
@@ -126,14 +137,14 @@ def padded(
     return te.compute([sum(sizes) for sizes in zip(low, spans, high)], at, "pad")
 
 
-def scalar_of(importer: Importer, value: Imported) -> Any:
+def scalar_operand(importer: Importer, value: Imported) -> Any:
     """A scalar operand for a kernel: a number if it is known, which the kernel then has in its code."""
     tensor = importer.tensor(value)
     return tensor.expr if tensor.number is None else tir.const(tensor.number, tensor.dtype)
 
 
-def read(scalar: te.Tensor | tir.Expr) -> tir.Expr:
-    """The value of what `scalar_of` gave, inside the kernel."""
+def scalar_value(scalar: te.Tensor | tir.Expr) -> tir.Expr:
+    """The value of what `scalar_operand` gave, inside the kernel."""
     return scalar[(0,) * scalar.ndim] if isinstance(scalar, te.Tensor) else scalar
 
 
@@ -145,11 +156,12 @@ def _pad(importer: Importer, node: Node, x: Imported, value: Imported, *amounts:
         return op.nn.pad(importer.whole(x), list(zip(low, high)), pad_value=importer.whole(value))
 
     def pad(x: te.Tensor, value: Any) -> te.Tensor:
-        return padded(x, read(value), low, high, between)
+        return padded(x, scalar_value(value), low, high, between)
 
-    return importer.builder.emit_te(pad, importer.whole(x), scalar_of(importer, value))
+    return importer.builder.emit_te(pad, importer.whole(x), scalar_operand(importer, value))
 
 
 @converts("optimization_barrier", "@Sharding", "sdy.sharding_constraint", "@annotate_device_placement")
 def _identity(importer: Importer, node: Node, *operands: Imported) -> list[Imported]:
+    """These are hints for XLA, which change no value."""
     return list(operands)
