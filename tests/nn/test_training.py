@@ -236,3 +236,18 @@ def test_the_example_loses_less_than_a_point_in_8_bits():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(InputError, match=message):
         mistake()
+
+
+def test_a_loss_is_appended_as_in_tvm():
+    x, w = relax.var("x", ("n", 3)), relax.var("w", (3, 2))
+    rows = relax.TensorType(("rows", 2), "float32")
+    mod = relax.IRModule({"predict": relax.Function([x, w], relax.Tuple([x @ w, w * 2]))})
+    mod = training.AppendLoss("predict", training.MSELoss("sum")(rows, rows))(mod)
+    vm = relax.VirtualMachine(
+        relax.build(relax.transform.Gradient("predict_loss", "w")(mod), "numpy"), relax.cpu()
+    )
+    data, weights, targets = (np.random.default_rng(0).random(s, "float32") for s in [(4, 3), (3, 2), (4, 2)])
+    (loss, doubled), (gradient,) = vm["predict_loss_adjoint"](data, weights, targets)
+    np.testing.assert_allclose(loss.numpy(), ((data @ weights - targets) ** 2).sum(), rtol=1e-5)
+    np.testing.assert_allclose(gradient.numpy(), 2 * data.T @ (data @ weights - targets), atol=1e-5)
+    np.testing.assert_array_equal(doubled.numpy(), 2 * weights)

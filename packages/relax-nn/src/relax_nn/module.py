@@ -60,7 +60,7 @@ class Module:
         return builder.operand(result) if builder and isinstance(result, ir.Expr) else result
 
     def members(self) -> Mapping[str, Any]:
-        """Where parameters are looked for, by name."""
+        """The values among which parameters, effects and other modules are looked for, by name."""
         return vars(self)
 
     def named_parameters(self, prefix: str = "") -> list[tuple[str, Parameter]]:
@@ -83,7 +83,7 @@ class Module:
     def to(self, dtype: str | None = None) -> Self:
         """Hold all float parameters and caches as `dtype` from now on."""
         _convert(dict(self.members()), dtype)
-        if dtype is not None and isinstance(vars(self).get("dtype"), str):
+        if dtype is not None and isinstance(vars(self).get("dtype"), str):  # TVM's models rely on this
             vars(self)["dtype"] = dtype
         return self
 
@@ -116,12 +116,9 @@ class Module:
             name for name in state_dict if name not in known and not name.endswith("num_batches_tracked")
         ]
         if strict and (missing or unexpected):
-            found = [
-                f"{kind}: {_listed(names)}"
-                for kind, names in (("missing", missing), ("unexpected", unexpected))
-                if names
-            ]
-            raise ModelError(f"the weights do not fit {type(self).__name__}; {'; '.join(found)}")
+            faults = {"missing": missing, "unexpected": unexpected}
+            listed = "; ".join(f"{fault}: {_listed(names)}" for fault, names in faults.items() if names)
+            raise ModelError(f"the weights do not fit {type(self).__name__}; {listed}")
         for parameter, value in values.items():
             parameter._own(value)
         return missing, unexpected
@@ -162,9 +159,10 @@ class Module:
         return self._exported(spec, self._constants(), {"forward": "main"}, debug)
 
     def export_tvm(self, spec: Spec, debug: bool = False, allow_extern: bool = False) -> Any:
-        """A function for each method in `spec`, whose arguments the weights follow; and those weights.
+        """A module with a function for each method in `spec`, and the named parameters.
 
-        With `allow_extern` there follows TVM's list of C++ modules, which is empty.
+        Each function takes the weights after its arguments. `allow_extern` adds a third result, TVM's list of
+        C++ modules, which is empty.
         """
         named = self.named_parameters()
         mod = self._exported(spec, {parameter: name for name, parameter in named}, {}, debug)

@@ -122,7 +122,8 @@ softmax, softplus, prelu, rms_norm = map(_named, (op.nn.softmax, op.nn.softplus,
 sum, max, min, sort, argsort, topk = map(_named, (op.sum, op.max, op.min, op.sort, op.argsort, op.topk))
 astype, broadcast_to, reshape, repeat = map(_named, (op.astype, op.broadcast_to, op.reshape, op.repeat))
 permute_dims, split, take, zeros, ones = map(_named, (op.permute_dims, op.split, op.take, op.zeros, op.ones))
-permute, empty = permute_dims, zeros
+permute = permute_dims
+empty = zeros  # a value is never left undefined here
 
 
 @_named
@@ -269,6 +270,7 @@ def interpolate(
     if size is None:
         factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor or 1] * 2
         old = [x.shape[data_layout.index(axis)] for axis in "HW"]
+        # A whole factor scales a symbol too. Any other needs a fixed size.
         size = [n * int(f) if f % 1 == 0 else int(n.__index__() * f) for n, f in zip(old, factors)]
     if mode == "nearest":
         return op.image.resize2d(x, size, None, data_layout, "nearest_neighbor", "asymmetric")
@@ -307,7 +309,7 @@ def multinomial_from_uniform(
     return op.multinomial_from_uniform(prob, uniform_sample, rows, dtype)
 
 
-def _kept(sorted_prob: Expr, top_p: Expr, top_k: Expr) -> Any:
+def _is_among_likeliest(sorted_prob: Expr, top_p: Expr, top_k: Expr) -> Any:
     """Whether each of the falling probabilities is among the first `top_k`, and needed to reach `top_p`."""
     rank = op.arange(0, sorted_prob.shape[1], 1, top_k.dtype)
     needed = (op.cumsum(sorted_prob, 1, exclusive=True) < top_p) & (rank < top_k)
@@ -325,8 +327,9 @@ def sample_top_p_top_k_from_sorted_prob(
 ) -> Any:
     """For each uniform number, an entry of `sorted_index`, drawn from the likeliest of its row."""
     rows = op.reshape(_own_rows(uniform_sample) if sample_indices is None else sample_indices, [-1])
+    is_kept = _is_among_likeliest(sorted_prob, top_p, top_k)
     # The sample is the first entry whose share of the running sum exceeds the uniform number.
-    sums = op.take(op.cumsum(op.where(_kept(sorted_prob, top_p, top_k), sorted_prob, 0), 1), rows, 0)
+    sums = op.take(op.cumsum(op.where(is_kept, sorted_prob, 0), 1), rows, 0)
     passed = op.sum((sums / op.max(sums, 1, True) <= uniform_sample).astype("int64"), 1, True)
     return op.gather_elements(op.take(sorted_index, rows, 0), op.minimum(passed, sorted_prob.shape[1] - 1), 1)
 
@@ -334,6 +337,6 @@ def sample_top_p_top_k_from_sorted_prob(
 @_named
 def renormalize_top_p_top_k_prob(prob: Expr, sorted_prob: Expr, top_p: Expr, top_k: Expr) -> Any:
     """`prob` with all but the likeliest of each row set to 0, and scaled to add up to 1 again."""
-    least = op.min(op.where(_kept(sorted_prob, top_p, top_k), sorted_prob, math.inf), 1, True)
+    least = op.min(op.where(_is_among_likeliest(sorted_prob, top_p, top_k), sorted_prob, math.inf), 1, True)
     kept = op.where(prob >= least, prob, 0)
     return kept / op.sum(kept, 1, True)

@@ -59,7 +59,9 @@ def argument_of(spec: Any, value: ir.Expr, name: str) -> Any:
         return fields if isinstance(parts, list) else tuple(fields)
     if isinstance(spec, Object):
         return spec.object_type(_expr=value, _name=name)
-    return value if isinstance(spec, ir.Type) else next(type_of(spec, name).known_dims())
+    if isinstance(spec, ir.Type):
+        return value
+    return next(type_of(spec, name).known_dims())  # the symbol of an `Int`
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class MethodSpec:
     """A method and the specs of its arguments.
 
     With the `param_mode` "plain" the weights follow the arguments one by one, with "packed" as one tuple, and
-    with "none" not at all.
+    with "none" not at all. TVM's `effect_mode` changes nothing, since effects are state and are never passed.
     """
 
     method: Callable[..., Any]
@@ -94,29 +96,24 @@ class MethodSpec:
         value, and otherwise goes to `*args` or `**kwargs`.
         """
         signature = inspect.signature(self.method)
-        starred = {
-            p.kind: p.name
-            for p in signature.parameters.values()
-            if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        }
-        plain = {name: p for name, p in signature.parameters.items() if name not in starred.values()}
-        others = [name for name in self.arg_names if name not in plain]  # the specs that name no parameter
-        bound = signature.bind_partial()
+        parameters, bound = signature.parameters.values(), signature.bind_partial()
+        args = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), None)
+        kwargs = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), None)
+        plain = {each.name: each for each in parameters if each.name not in (args, kwargs)}
+        unmatched = [_SpecName(name) for name in self.arg_names if name not in plain]
         for name, parameter in plain.items():
             if name in self.arg_names:
                 bound.arguments[name] = _SpecName(name)
             elif parameter.default is parameter.empty:
-                if not others:
+                if not unmatched:
                     raise BuilderError(f"the spec lacks the argument '{name}' of {self.method.__name__}")
-                bound.arguments[name] = _SpecName(others.pop(0))
-        if inspect.Parameter.VAR_POSITIONAL in starred:
-            bound.arguments[starred[inspect.Parameter.VAR_POSITIONAL]] = tuple(map(_SpecName, others))
-        elif inspect.Parameter.VAR_KEYWORD in starred:
-            bound.arguments[starred[inspect.Parameter.VAR_KEYWORD]] = {
-                name: _SpecName(name) for name in others
-            }
-        elif others:
-            raise BuilderError(f"{self.method.__name__}{signature} has no argument '{others[0]}'")
+                bound.arguments[name] = unmatched.pop(0)
+        if args:
+            bound.arguments[args] = tuple(unmatched)
+        elif kwargs:
+            bound.arguments[kwargs] = {str(name): name for name in unmatched}
+        elif unmatched:
+            raise BuilderError(f"{self.method.__name__}{signature} has no argument '{unmatched[0]}'")
         bound.apply_defaults()
         return bound
 

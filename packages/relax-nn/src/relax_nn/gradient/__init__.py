@@ -1,10 +1,10 @@
 """Reverse-mode differentiation.
 
-`adjoint` sweeps a whole function backwards, and `calls` finds what each call passes to its operands. Most
-operators have no rule of their own, because their gradient is derived from their definition: `primitives`
-differentiates the formula of one element, `transposing` turns each read in it into a sum, and `kernels`
-chains those through the operator's stages. `rules` covers loop programs, and the operators whose gradient has
-a faster form.
+`adjoint` is the pass. `sweep` goes through a function backwards, and `calls` finds what each call passes to
+its operands. Most operators have no rule of their own, because their gradient is derived from their
+definition: `primitives` differentiates the formula of one element, `transposing` turns each read in it into a
+sum, and `kernels` chains those through the operator's stages. `rules` covers loop programs, and the operators
+whose gradient has a faster form.
 """
 
 from relax_nn.gradient import rules

@@ -62,9 +62,8 @@ class Backward:
         if isinstance(self.call.op, op.Operator):
             return self._through_operator(self.call.op)
         if self.call.op_name == "call_tir":
-            return (
-                self._through_kernel_rule() if self.call.attrs.get("te_grad_name") else self._through_kernel()
-            )
+            has_rule = self.call.attrs.get("te_grad_name")
+            return self._through_kernel_rule() if has_rule else self._through_kernel()
         raise UnsupportedError("only operators, kernels and functions that are not recursive have gradients")
 
     def _whole_gradient(self) -> ir.Expr:
@@ -85,13 +84,14 @@ class Backward:
         def forward(args: Sequence[Any]) -> Any:
             return operator.expand(list(map(_as_operand, args, self.call.args)), self.call.attrs)
 
-        # An operand that its rule covers gets a name of its own, in case it is given twice.
+        # In `conv(x, x)` the rule covers one use of x, and the derived gradient must count only the other.
+        # So an operand that the rule covers gets a variable of its own, if it is given twice.
         args = [
             self.builder.emit(arg) if name in given and self.call.args.count(arg) > 1 else _fields(arg)
             for name, arg in zip(operator.operand_kinds, self.call.args)
         ]
-        left = [arg for name, arg in zip(operator.operand_kinds, args) if name not in given]
-        yield from self._derived(forward, args, left, operator.name.rpartition(".")[2])
+        uncovered = [arg for name, arg in zip(operator.operand_kinds, args) if name not in given]
+        yield from self._derived(forward, args, uncovered, operator.name.rpartition(".")[2])
 
     def _through_kernel(self) -> Passed:
         """The gradients of a user's kernel, derived from its formula."""

@@ -43,8 +43,10 @@ def _hoisted(expr: Expr, loops: _Loops, conditions: tuple[Expr, ...] = ()) -> Ex
         args = list(expr.args)
         args[0] = _hoisted(args[0], loops, conditions)
         for k in range(1, len(args)):
-            arm = (args[0] if k == 1 else ~args[0],) if expr.op == "if_then_else" else ()
-            args[k] = _hoisted(args[k], loops, conditions + arm)
+            around = conditions
+            if expr.op == "if_then_else":
+                around += (args[0] if k == 1 else ~args[0],)
+            args[k] = _hoisted(args[k], loops, around)
         return tir.substitute(expr, dict(zip(expr.args, args)))
     if not isinstance(expr, tir.Reduce):
         return expr
@@ -74,14 +76,14 @@ def _softmax_dot_in_stages(
 
 
 def _term_gradient(reduction: tir.Reduce, loops: _Loops, result: Expr, g: Expr) -> Expr:
-    """The gradient of one term of a reduction."""
+    """The gradient of one term of a reduction, given its `result` and the gradient `g` of that."""
     (x,), axes = reduction.args, reduction.axes
     if reduction.op == "sum":
         return g
     if reduction.op == "prod":  # the product of the other terms, without dividing by 0
-        zeros = _reduced("sum", (x == 0).astype("int64"), axes, loops) - (x == 0).astype("int64")
+        other_zeros = _reduced("sum", (x == 0).astype("int64"), axes, loops) - (x == 0).astype("int64")
         nonzero = tir.select(x == 0, 1, x)
-        return tir.select(zeros > 0, 0, g * _reduced("prod", nonzero, axes, loops) / nonzero)
+        return tir.select(other_zeros > 0, 0, g * _reduced("prod", nonzero, axes, loops) / nonzero)
     # The terms that tie for a maximum or a minimum share its gradient equally.
     return tir.select(x == result, g / _reduced("sum", (x == result).astype("int64"), axes, loops), 0)
 
@@ -148,7 +150,7 @@ def kernel_gradient(
     """For `emit_te`. Each seed is the position of a result of `forward(args)`, its value and its gradient."""
     outputs = forward(args)
     listed = [outputs] if isinstance(outputs, te.Tensor) else outputs
-    # Two results may be one tensor, or be an input.
+    # Two results may be one tensor, or one may be an input. A copy then gives each a gradient of its own.
     distinct = [te.compute(x.shape, x) if x in inputs or listed.count(x) > 1 else x for x in listed]
     gradients = {distinct[k]: op.broadcast_to(gradient, distinct[k].shape) for k, _, gradient in seeds}
     return pull_back(inputs, gradients, {distinct[k]: value for k, value, _ in seeds})

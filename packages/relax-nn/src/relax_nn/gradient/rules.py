@@ -72,7 +72,8 @@ def _transposed_convolution(call: Call, result: Expr, g: Expr) -> _Gradients:
     convolution: Any = ir.Op.get(str(call.op_name).removesuffix("_transpose"))
 
     def conv_transpose_gradient(data: te.Tensor, weight: te.Tensor, g: te.Tensor) -> list[te.Tensor]:
-        # The sum of g * transposed(data, weight) is that of data * convolution(g, weight).
+        # sum(g * transposed(data, weight)) = sum(data * convolution(g, weight)). So the convolution is the
+        # gradient of the data, and the gradient of the weight is that of the convolution, given `data`.
         of_data = te.compute(data.shape, convolution(g, weight, **options))
         return [of_data, *pull_back([weight], {of_data: data}, {of_data: of_data})]
 
@@ -127,12 +128,13 @@ def _scattering(
     data, updates = operands
     if reduction == "update":  # of several updates to one place, only the last counts
         turn = op.reshape(op.arange(sym.product(updates.shape)), updates.shape)
+        # Scattering each update's number tells which one is last, and -1 is left where the data shows.
         last = put(op.full_like(data, -1, "int64"), turn, "update")
         return op.where(last < 0, g, 0), op.where(op.equal(get(last), turn), get(g), 0)
     if reduction in ("add", "mean"):
         share = g if reduction == "add" else g / put(op.ones_like(data), op.ones_like(updates), "add")
         return share, get(share)
-    if reduction in ("max", "min"):
+    if reduction in ("max", "min"):  # the values that tie for the result share its gradient
         kept, won = (op.equal(a, b).astype(g.dtype) for a, b in ((data, result), (updates, get(result))))
         share = g / put(kept, won, "add")
         return share * kept, get(share) * won

@@ -43,6 +43,7 @@ def _solve_linear(load: tir.Load, loops: Sequence[sym.Var], element: Sequence[Di
             continue
         if not steps:
             return None
+        # index = var * step + rest, so var = (wanted - rest) / step.
         var, step = next(iter(steps.items()))
         gap = wanted - (index - var * step)
         # Unless the loop simply runs over the axis, the solution must be a whole number within its range.

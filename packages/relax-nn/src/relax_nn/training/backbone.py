@@ -11,6 +11,16 @@ from relax.plugins import suggestion
 from relax.te import Array
 
 NAME = "backbone"
+"""TVM's name for the model's function, and ours for the attribute in which a training module keeps it."""
+
+
+def _is_fixed_tensor(ty: ir.Type | None) -> bool:
+    return isinstance(ty, ir.TensorType) and ty.dtype is not None and ty.known is not None and not ty.symbols
+
+
+def copies(params: Sequence[ir.Var]) -> list[ir.Var]:
+    """New variables like these, since no two functions may share a parameter."""
+    return [ir.Var(param.name_hint, param.ty) for param in params]
 
 
 @dataclass(frozen=True)
@@ -30,8 +40,10 @@ class Backbone:
 
     @staticmethod
     def of(mod: ir.IRModule) -> "Backbone":
-        """The counts are TVM's attributes `param_num` and `state_num` of the module, or the function's
-        `num_input`.
+        """The model in `mod`.
+
+        TVM counts the weights and the buffers in the module's attributes `param_num` and `state_num`. Our
+        importers count the inputs in the function's `num_input`.
         """
         names = [name for name in (NAME, "main", "forward") if name in mod] or mod.entry_points()[:1]
         func: Any = ir.normalize_module(mod)[names[0]] if names else None
@@ -46,12 +58,7 @@ class Backbone:
             raise InputError(f"'{names[0]}' has too few parameters for the counts in its attributes")
         inputs, weights, buffers = func.params[:first], func.params[first:last], func.params[last:]
         for param in func.params[first:]:
-            if (
-                not isinstance(param.ty, ir.TensorType)
-                or param.ty.dtype is None
-                or param.ty.known is None
-                or param.ty.symbols
-            ):
+            if not _is_fixed_tensor(param.ty):
                 raise InputError(f"the weight '{param}' must be a tensor of fixed sizes, not {param.ty}")
         if len({param.name_hint for param in func.params[first:]}) < len(weights) + len(buffers):
             raise InputError(f"two weights of '{names[0]}' have the same name")
@@ -73,11 +80,12 @@ class Backbone:
         """Emit its body on `args`, and give its outputs and the next buffers."""
         result = ir.inline_call(emitter, self.func, args)
         fields = list(result) if isinstance(result.ty, ir.TupleType) else [result]
-        return fields[: len(fields) - len(self.buffers)], fields[len(fields) - len(self.buffers) :]
+        outputs = len(fields) - len(self.buffers)
+        return fields[:outputs], fields[outputs:]
 
 
 def without_updates(func: ir.Function, mod: ir.IRModule) -> ir.Function:
-    """`func`, leaving its state as it is."""
+    """`func` without its updates of state, as for predicting, which must not change what training learnt."""
 
     def visit(emitter: ir.Emitter, binding: ir.Binding) -> ir.Expr | None:
         return ir.Tuple([]) if getattr(binding.value, "op_name", None) == "update_state" else None

@@ -29,9 +29,10 @@ class Loss:
         return list(predictions)
 
     def reduced(self, losses: Any) -> Any:
-        return (
-            losses if self.reduction == "none" else (op.mean if self.reduction == "mean" else op.sum)(losses)
-        )
+        """The mean or the sum of the loss of each element, as `reduction` says."""
+        if self.reduction == "none":
+            return losses
+        return op.mean(losses) if self.reduction == "mean" else op.sum(losses)
 
     def __call__(self, *arguments: ir.Var | ir.Type) -> ir.Function:
         """The loss as a function, whose parameters are the given variables or have the given types."""
@@ -56,9 +57,7 @@ class MSELoss(Loss):
 
 
 class CrossEntropyLoss(Loss):
-    """For scores of the shape (batch, classes, ...), each target's class, and perhaps a weight for each
-    class.
-    """
+    """Takes scores of (batch, classes, ...), each target's class, and perhaps a weight for each class."""
 
     def __init__(self, reduction: str = "mean", ignore_index: int = -100) -> None:
         super().__init__(reduction)
@@ -77,7 +76,7 @@ class CrossEntropyLoss(Loss):
 
 
 class CategoricalCrossEntropyLoss(Loss):
-    """For scores of the shape (batch, classes), and each class's probability, as in a one-hot row."""
+    """Takes scores of (batch, classes), and each class's probability, as in a one-hot row."""
 
     def forward(self, *values: Any) -> Any:
         scores, targets, *weights = values

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -40,6 +41,7 @@ class Optimizer:
         raise NotImplementedError
 
     def _decayed(self, param: Any, gradient: Any) -> Any:
+        """The gradient with that of the weight decay added."""
         return gradient + param * self.weight_decay if self.weight_decay else gradient
 
     def stepped(self, step: Step, param: Any, gradient: Any, *moments: Any) -> list[Any]:
@@ -55,8 +57,9 @@ class Optimizer:
     # For a step of one's own making, as in TVM. `SetupTrainer` needs none of these.
 
     def init(self, params: ir.Var | Sequence[ir.Var]) -> Self:
-        """Choose the parameters of `get_function`, and set `state` to the first value of its last
-        argument.
+        """Choose the parameters that `get_function` updates, and set `state` to that of the first step.
+
+        It is the number of steps so far, and then the first moment of each parameter, the second, and so on.
         """
         self.param_list = [params] if isinstance(params, ir.Var) else list(params)
         types = [self.moment_type(param) for _ in self.moments for param in self.param_list]
@@ -65,22 +68,18 @@ class Optimizer:
         return self
 
     def get_function(self) -> ir.Function:
-        """A function from tuples of the parameters, their gradients and the state to the first and
-        the last.
-        """
+        """The function `(params, gradients, state) -> (new params, new state)`, in which each is a tuple."""
         if not (count := len(self.param_list)):
             raise InputError("call init(params) before get_function()")
         types = ir.TupleType([param.ty or ir.ObjectType() for param in self.param_list])
         params, gradients = ir.Var("params", types), ir.Var("gradients", types)
         state = ir.Var("optim_states", ir.TupleType([ir.TensorType(x.shape, x.dtype) for x in self.state]))
-        step = Step(op.astype(number := state[0] + 1, "float64"), ir.const(self.lr, "float64"))
-        rows = [
-            self.stepped(step, params[i], gradients[i], *list(state)[1 + i :: count]) for i in range(count)
-        ]
-        new_params, *new_moments = zip(*rows)
-        result = ir.Tuple(
-            [ir.Tuple(new_params), ir.Tuple([number, *(x for kind in new_moments for x in kind)])]
-        )
+        steps_before, *moments = state
+        number = steps_before + 1
+        step = Step(op.astype(number, "float64"), ir.const(self.lr, "float64"))
+        updated = [self.stepped(step, params[i], gradients[i], *moments[i::count]) for i in range(count)]
+        new_params, *new_moments = zip(*updated)
+        result = ir.Tuple([ir.Tuple(new_params), ir.Tuple([number, *chain(*new_moments)])])
         return ir.rewrite_bindings(ir.Function([params, gradients, state], result))
 
 
@@ -111,7 +110,8 @@ class MomentumSGD(Optimizer):
     def update(self, step: Step, param: Any, gradient: Any, *moments: Any) -> Sequence[Any]:
         gradient = share = self._decayed(param, gradient)
         if self.dampening and self.momentum:  # the first velocity is the gradient itself
-            share = gradient * op.astype(1 - op.minimum(step.number - 1, 1) * self.dampening, param.dtype)
+            is_later_step = op.minimum(step.number - 1, 1)
+            share = gradient * op.astype(1 - is_later_step * self.dampening, param.dtype)
         velocity = moments[0] * self.momentum + share
         direction = gradient + velocity * self.momentum if self.nesterov else velocity
         return [param - op.astype(step.learning_rate, param.dtype) * direction, velocity]
@@ -140,11 +140,11 @@ class Adam(Optimizer):
         mean = mean * self.beta1 + gradient * (1 - self.beta1)
         mean_square = mean_square * self.beta2 + gradient * gradient * (1 - self.beta2)
         # Both averages start at 0, and so are too small by these factors.
-        first, second = (
-            1 - op.power(ir.const(beta, "float64"), step.number) for beta in (self.beta1, self.beta2)
-        )
-        size, spread = (op.astype(x, param.dtype) for x in (step.learning_rate / first, op.rsqrt(second)))
-        return [param - size * mean / (op.sqrt(mean_square) * spread + self.eps), mean, mean_square]
+        mean_bias = 1 - op.power(ir.const(self.beta1, "float64"), step.number)
+        square_bias = 1 - op.power(ir.const(self.beta2, "float64"), step.number)
+        step_size = op.astype(step.learning_rate / mean_bias, param.dtype)
+        root_mean_square = op.sqrt(mean_square) * op.astype(op.rsqrt(square_bias), param.dtype)
+        return [param - step_size * mean / (root_mean_square + self.eps), mean, mean_square]
 
 
 class AdamW(Adam):

@@ -15,10 +15,11 @@ from relax_nn.gradient.registry import register_gradient
 from relax_nn.training.backbone import Backbone
 
 _LEVELS = 255
+"""The highest level of an activation, which is a uint8."""
 _WEIGHT_LEVELS = 127
-"""On either side of 0."""
+"""The highest level of a weight, which is an int8 that is symmetric around 0."""
 _TINY = 1e-30
-"""The scale of a tensor of zeros."""
+"""The least scale, so that a tensor of zeros is not divided by 0."""
 
 
 def _grid(low: Any, high: Any, functions: Any) -> tuple[Any, Any]:
@@ -47,6 +48,7 @@ def fake_quantize_weights(weights: te.Tensor, axis: int) -> te.Tensor:
 
 @register_gradient(fake_quantize)
 def _through_data(call: ir.Call, result: ir.Expr, gradient: ir.Expr) -> dict[str, ir.Expr | None]:
+    """Straight through, but for the values that were clipped: a small change of those changes nothing."""
     data, low, high = call.args
     is_clipped = op.logical_and(op.logical_or(data < low, data > high), low < high)
     return {"data": op.where(is_clipped, 0, gradient), "low": None, "high": None}
@@ -79,18 +81,17 @@ class InsertFakeQuantization:
         self.momentum, self.keep_wide = momentum, [keep_wide] if isinstance(keep_wide, str) else keep_wide
 
     def _observed(self, emitter: ir.Emitter, data: ir.Expr, name: str) -> ir.Expr:
-        """`data` on the range of earlier steps, which so does not depend on the batch. The first step has
-        none yet.
+        """`data` with fake quantisation, and the update of the range that is kept as the state `name`.
+
+        The range is that of the earlier steps, so that one row's result does not depend on its batch.
         """
-        old = [
-            emitter.emit(op.read_state(f"{name}.{end}", ir.TensorType((), "float32")))
-            for end in ("low", "high")
-        ]
-        seen, is_first = op.grad.no_grad(data), op.equal(*old)
-        now = [emitter.emit(end) for end in (op.minimum(op.min(seen), 0), op.maximum(op.max(seen), 0))]
-        for end, new, kept in zip(("low", "high"), now, old):
+        states = f"{name}.low", f"{name}.high"
+        old = [emitter.emit(op.read_state(state, ir.TensorType((), "float32"))) for state in states]
+        seen, is_first_step = op.grad.no_grad(data), op.equal(*old)
+        ends = op.minimum(op.min(seen), 0), op.maximum(op.max(seen), 0)  # 0 must be one of the levels
+        for state, kept, new in zip(states, old, list(map(emitter.emit, ends))):
             average = kept * self.momentum + new * (1 - self.momentum)
-            emitter.emit(op.update_state(f"{name}.{end}", op.where(is_first, new, average)))
+            emitter.emit(op.update_state(state, op.where(is_first_step, new, average)))
         return emitter.emit(fake_quantize(data, *old))
 
     def transform_module(self, mod: ir.IRModule, ctx: PassContext) -> ir.IRModule:
@@ -100,18 +101,16 @@ class InsertFakeQuantization:
 
         def visit(emitter: ir.Emitter, binding: ir.Binding) -> ir.Expr | None:
             call = binding.value
-            if (
-                not isinstance(call, ir.Call)
-                or binding.var not in outermost
-                or (axis := _output_axis(call)) is None
-            ):
+            if not isinstance(call, ir.Call) or binding.var not in outermost:
+                return None
+            if (axis := _output_axis(call)) is None:
                 return None
             data, operand, *rest = call.args
             view = emitter.value_of(operand)
             weight = view.args[0] if isinstance(view, ir.Call) and view.op_name == "permute_dims" else view
             if weight not in weights or (data.dtype, weight.dtype) != ("float32", "float32"):
                 return None
-            if data not in inputs:
+            if data not in inputs:  # products that share an input share its rounding
                 inputs[data] = self._observed(emitter, data, f"input_range.{len(inputs)}")
             return call.replace(args=[inputs[data], fake_quantize_weights(operand, axis), *rest])
 
@@ -126,6 +125,7 @@ class InsertFakeQuantization:
 def made_real(call: ir.Call) -> ir.Expr | None:
     """What stands for `call` once weights and ranges are constants: real levels for simulated ones."""
     first = call.args[0] if call.args else None
+    # A transposed weight is folded here, so that its rounding finds a constant.
     if call.op_name == "permute_dims" and isinstance(first, ir.Constant):
         return ir.Constant(first.data.transpose(call.attrs.axes))
     if call.op is fake_quantize_weights and isinstance(first, ir.Constant):

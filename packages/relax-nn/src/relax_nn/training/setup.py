@@ -7,7 +7,7 @@ from relax import dtypes, ir, op, sym
 from relax.errors import InputError
 from relax.transform import Pass, PassContext, module_pass
 from relax_nn.gradient.adjoint import Gradient
-from relax_nn.training.backbone import NAME, Backbone, without_updates
+from relax_nn.training.backbone import NAME, Backbone, copies, without_updates
 from relax_nn.training.loss import Loss
 from relax_nn.training.optimizer import Optimizer, Step
 
@@ -17,14 +17,15 @@ _NOTHING_TO_TRAIN = "the model has no weight left to train"
 
 
 def _trainable(backbone: Backbone) -> list[ir.Var]:
-    """The weights that the model's source names as such. An ONNX file does not tell them from constants."""
+    """The weights to train. PyTorch names them, but an ONNX file does not tell them from other constants."""
     func, floats = backbone.func, [weight for weight in backbone.weights if dtypes.is_float(weight.dtype)]
     if "trainable_params" in func.attrs:
         return [weight for weight in floats if weight.name_hint in func.attrs["trainable_params"]]
     norms = (x for x in ir.post_order(func) if isinstance(x, ir.Call) and x.op_name == "nn.batch_norm")
     statistics = {operand for call in norms for operand in call.args[3:5]}
-    # An imported scalar is an epsilon or a factor.
-    return [weight for weight in floats if weight not in statistics and (weight.shape or not backbone.values)]
+    if backbone.values:  # in an imported model, a scalar is an epsilon or a fixed factor
+        floats = [weight for weight in floats if weight.shape]
+    return [weight for weight in floats if weight not in statistics]
 
 
 def _computed(builder: ir.BlockBuilder, expr: ir.Expr) -> ir.Expr:
@@ -34,10 +35,6 @@ def _computed(builder: ir.BlockBuilder, expr: ir.Expr) -> ir.Expr:
         whole = _computed(builder, value.tuple_value)
         return _computed(builder, whole[value.index]) if isinstance(whole, ir.Tuple) else value
     return value
-
-
-def _copies(params: Sequence[ir.Var]) -> list[ir.Var]:
-    return [ir.Var(param.name_hint, param.ty) for param in params]
 
 
 def _read(builder: ir.BlockBuilder, params: Sequence[ir.Var]) -> list[ir.Expr]:
@@ -73,6 +70,7 @@ class SetupTrainer:
         return trained
 
     def _targets(self, backbone: Backbone) -> list[ir.Var]:
+        """The parameters by which a step takes what the loss compares the outputs with."""
         count = self.loss.num_backbone_outputs
         if self.loss_args is not None:
             types = list(self.loss_args[count:])
@@ -82,17 +80,19 @@ class SetupTrainer:
             if not all(isinstance(ty, ir.TensorType) and ty.dims is not None for ty in outputs):
                 raise InputError(f"the loss cannot tell its targets' types from {outputs}; give loss_args")
             types = self.loss.target_types(*outputs)  # type: ignore[arg-type]
+            # A size that the model computes from data has no value yet when the step is called.
             types = [ty.map_dims(lambda d: d if sym.free_vars(d) <= known else None) for ty in types]
         return [ir.Var(f"target{index or ''}", ty) for index, ty in enumerate(types)]
 
     def _adjoint(
         self, mod: ir.IRModule, backbone: Backbone, targets: list[ir.Var], trained: list[ir.Var]
     ) -> ir.IRModule:
-        """A module whose "loss_adjoint" gives ((loss, *next buffers), gradients). It takes the
-        targets last.
+        """A module in which "loss_adjoint" takes the model's parameters and then the targets.
+
+        It gives `((loss, *next buffers), gradients)`.
         """
-        builder, params = ir.BlockBuilder(mod), _copies(backbone.func.params)
-        with builder.function("loss", [*params, *(targets := _copies(targets))]):
+        builder, params, targets = ir.BlockBuilder(mod), copies(backbone.func.params), copies(targets)
+        with builder.function("loss", [*params, *targets]):
             with builder.dataflow():
                 outputs, buffers = backbone.called(builder, params)
                 value = self.loss.forward(*outputs[: self.loss.num_backbone_outputs], *targets)
@@ -102,10 +102,10 @@ class SetupTrainer:
         return cast(Pass, Gradient("loss", wanted))(builder.get())  # module_pass made the class a pass
 
     def _optimize(self, builder: ir.BlockBuilder, weights: dict[str, ir.Expr], gradients: ir.Expr) -> None:
+        """Emit the optimiser's step, which updates the state of each of `weights` and of its moments."""
         number = builder.emit(op.read_state(STEPS, ir.TensorType((), "int64")) + 1)
-        rate = op.read_state(
-            LEARNING_RATE, ir.TensorType((), "float64"), ir.const(self.optimizer.lr, "float64")
-        )
+        first_rate = ir.const(self.optimizer.lr, "float64")
+        rate = op.read_state(LEARNING_RATE, ir.TensorType((), "float64"), first_rate)
         step = Step(builder.emit(op.astype(number, "float64")), builder.emit(rate))
         builder.emit(op.update_state(STEPS, number))
         # As in PyTorch, a weight that the loss does not depend on is not even decayed.
@@ -125,15 +125,12 @@ class SetupTrainer:
 
     def transform_module(self, mod: ir.IRModule, ctx: PassContext) -> ir.IRModule:
         backbone = Backbone.of(mod)
-        trained, targets, held = (
-            self._trained(backbone),
-            self._targets(backbone),
-            [*backbone.weights, *backbone.buffers],
-        )
+        trained, targets = self._trained(backbone), self._targets(backbone)
+        held = [*backbone.weights, *backbone.buffers]  # as state
         differentiated = self._adjoint(mod, backbone, targets, trained)
         builder = ir.BlockBuilder(differentiated)
 
-        with builder.function("update", [*(inputs := _copies(backbone.inputs)), *targets]):
+        with builder.function("update", [*(inputs := copies(backbone.inputs)), *targets]):
             with builder.dataflow():
                 values = dict(zip(held, _read(builder, held)))
                 args = [*inputs, *values.values(), *targets]
@@ -144,7 +141,7 @@ class SetupTrainer:
                 result = builder.emit_output(loss)
             builder.emit_func_output(result)
 
-        with builder.function("predict", inputs := _copies(backbone.inputs)):
+        with builder.function("predict", inputs := copies(backbone.inputs)):
             with builder.dataflow():
                 outputs, _ = backbone.called(builder, [*inputs, *_read(builder, held)])
                 result = builder.emit_output(outputs[0] if len(outputs) == 1 else outputs)

@@ -16,7 +16,7 @@ from relax.te import Array
 from relax_nn import weight_files
 from relax_nn.tensors import Parameter
 from relax_nn.training import quantization
-from relax_nn.training.backbone import NAME, Backbone, without_updates
+from relax_nn.training.backbone import NAME, Backbone, copies, without_updates
 from relax_nn.training.setup import LEARNING_RATE, STEPS
 
 _CALLS = "optimizer.calls"
@@ -26,6 +26,10 @@ _Values = Sequence[Any] | Mapping[str, Any]
 
 def _listed(values: Any) -> list[Any]:
     return list(values) if isinstance(values, list | tuple) else [values]
+
+
+def _zeros(ty: Any) -> Array:
+    return np.zeros(ty.known, dtypes.to_numpy(ty.dtype))
 
 
 class Trainer:
@@ -48,18 +52,17 @@ class Trainer:
         self._model: ir.IRModule = train_mod.attrs[NAME]
         self._backbone = Backbone.of(self._model)
         self.vm = vm or VirtualMachine(relax.build(train_mod, target), device)
-        calls = [x for x in ir.post_order(train_mod["update"]) if getattr(x, "op_name", None) == "read_state"]
-        self._types = {call.attrs.name: call.ty_args[0] for call in calls if isinstance(call, ir.Call)}
-        self._types |= {
-            param.name_hint: param.ty
-            for param in self._backbone.func.params[len(self._backbone.inputs) :]
-            if param.ty
-        }
-        self._first = {
-            call.attrs.name: call.args[0].data
-            for call in calls
-            if isinstance(call, ir.Call) and isinstance(call.args[0], ir.Constant)
-        }
+        self._types: dict[str, Any] = {}
+        """The type of all that a run depends on: weights, buffers, moments and the optimiser's counters."""
+        self._initial: dict[str, Array] = {}
+        """The value of a state until it is first written, if that is not zeros."""
+        for call in ir.post_order(train_mod["update"]):
+            if isinstance(call, ir.Call) and call.op_name == "read_state":
+                self._types[call.attrs.name] = call.ty_args[0]
+                if isinstance(initial := call.args[0], ir.Constant):
+                    self._initial[call.attrs.name] = initial.data
+        for param in (*self._backbone.weights, *self._backbone.buffers):
+            self._types[param.name_hint] = param.ty
         self._unused: dict[str, Array] = {}
         """The weights that the compiled functions never read, and so have no state for."""
         self._write(self._backbone.values)
@@ -75,6 +78,7 @@ class Trainer:
 
     @property
     def steps(self) -> int:
+        """How many steps have been taken."""
         return int(self._read([STEPS])[STEPS])
 
     @property
@@ -91,18 +95,9 @@ class Trainer:
     # Weights and buffers
 
     def _read(self, names: Sequence[str]) -> dict[str, Array]:
-        held: dict[str, Any] = {
-            **self._first,
-            **self._unused,
-            **self.vm.state.read(set(names) - set(self._unused)),
-        }
-        types: Any = self._types
-        return {
-            name: held[name]
-            if name in held
-            else np.zeros(types[name].known, dtypes.to_numpy(types[name].dtype))
-            for name in names
-        }
+        written = self.vm.state.read(set(names) - set(self._unused))
+        held: dict[str, Any] = {**self._initial, **self._unused, **written}
+        return {name: held[name] if name in held else _zeros(self._types[name]) for name in names}
 
     def _write(self, values: Mapping[str, Any]) -> None:
         """Nothing is written unless all of `values` fit."""
@@ -140,18 +135,19 @@ class Trainer:
         return self._export(self._backbone.weights)
 
     def export_states(self) -> dict[str, Tensor]:
+        """The model's present buffers, by name."""
         return self._export(self._backbone.buffers)
 
     def zero_init_params(self) -> None:
-        self.load_params([np.zeros_like(x.numpy()) for x in self.export_params().values()])
+        """Set all weights to 0."""
+        self.load_params([_zeros(weight.ty) for weight in self._backbone.weights])
 
     def zero_init_states(self) -> None:
-        self.load_states([np.zeros_like(x.numpy()) for x in self.export_states().values()])
+        """Set all buffers to 0."""
+        self.load_states([_zeros(buffer.ty) for buffer in self._backbone.buffers])
 
     def xaiver_uniform_init_params(self, seed: int | None = None) -> None:
-        """Glorot's uniform values for matrices and filters, under TVM's spelling. Vectors stay as
-        they are.
-        """
+        """Give matrices and filters Glorot's uniform values, and leave vectors. The spelling is TVM's."""
         rng = np.random.default_rng(seed)
         for name, weight in self.export_params().items():
             if len(shape := weight.shape) > 1 and dtypes.is_float(weight.dtype):
@@ -181,11 +177,9 @@ class Trainer:
         What `InsertFakeQuantization` simulated becomes real, so that those products run on integers.
         """
         backbone, builder = self._backbone, ir.BlockBuilder(self._model)
-        constants = {
-            name: ir.Constant(x)
-            for name, x in self._read([n for n in self._types if not n.startswith("optimizer.")]).items()
-        }
-        inputs = [ir.Var(param.name_hint, param.ty) for param in backbone.inputs]
+        names = [name for name in self._types if not name.startswith("optimizer.")]
+        constants = {name: ir.Constant(array) for name, array in self._read(names).items()}
+        inputs = copies(backbone.inputs)
         held = [constants[param.name_hint] for param in (*backbone.weights, *backbone.buffers)]
         attrs = {
             key: value
