@@ -9,26 +9,29 @@ from typing import Any
 
 from relax_explain.history import Stage
 
-# Large constants are printed by position, so that dropping one would seem to change every later line.
 _POSITION = re.compile(r"(?<=R\.constant\()\d+")
+"""The number of a large constant. Lines are compared without it, or dropping one would change the rest."""
 
 
 def _marked(old: str, new: str) -> Iterator[str]:
+    """The lines of both texts, with "-" before removed ones, "+" before new ones, and else a space."""
     before, after = old.splitlines(), new.splitlines()
     a, b = (_POSITION.sub("", text).splitlines() for text in (old, new))
     for kind, i, i_end, j, j_end in difflib.SequenceMatcher(None, a, b).get_opcodes():
-        if kind != "equal":
+        if kind == "equal":
+            yield from (f" {line}" for line in after[j:j_end])
+        else:
             yield from (f"-{line}" for line in before[i:i_end])
-        yield from (f"{' ' if kind == 'equal' else '+'}{line}" for line in after[j:j_end])
+            yield from (f"+{line}" for line in after[j:j_end])
 
 
 def changes(stages: Sequence[Stage]) -> list[dict[str, Any]]:
-    """Each stage's whole text, with "+", "-" or a space before each line. An idle pass has no lines."""
+    """Each stage's time and marked lines. One that changed nothing has no lines, unless it is the first."""
     records = []
     for index, stage in enumerate(stages):
-        old = stages[max(index - 1, 0)].script
-        lines = list(_marked(old, stage.script)) if index == 0 or old != stage.script else []
+        old, is_first = stages[max(index - 1, 0)].script, index == 0
+        lines = list(_marked(old, stage.script)) if is_first or old != stage.script else []
         added, removed = (sum(line.startswith(mark) for line in lines) for mark in "+-")
         record = {"name": stage.name, "seconds": stage.seconds, "added": added, "removed": removed}
-        records.append(record | {"lines": lines if index == 0 or added or removed else []})
+        records.append(record | {"lines": lines if is_first or added or removed else []})
     return records

@@ -20,45 +20,46 @@ from relax_explain.history import History
 from relax_explain.layout import lay_out
 from relax_explain.memory import Record, memory_record, type_text
 from relax_explain.observing import Observation
-from relax_explain.roofline import Floor, floors
-
-_HEADS = ("loop", "if", "else", "function")
+from relax_explain.roofline import LeastTime, least_times
 
 
-def _meta(exe: Executable, node: Node) -> Mapping[str, Any]:
-    """What the target says about a kernel, if it is one of those that do."""
+def _description(exe: Executable, node: Node) -> Mapping[str, Any]:
+    """What the target says about a kernel, such as its schedule. A target need not say anything."""
     described = exe.code.meta.get("kernels")
     entry = described[node.step.kernel] if node.step and isinstance(described, list) else {}
     return entry if isinstance(entry, dict) else {}
 
 
 def _effort(node: Node) -> int:
-    """How much of a source node's work a box does. A product outranks its padding, and a loop its copies."""
-    return len(Kind) + 1 if node.kind in _HEADS else Kind[node.note("kind", "view").upper()]
+    """Ranks the boxes that share a source node. A product outranks its padding, and a loop its copies."""
+    return len(Kind) + 1 if node.is_head else Kind[node.note("kind", "view").upper()]
+
+
+def _outputs(step: host.Step) -> Sequence[host.Place]:
+    return step.buffers[step.inputs : step.inputs + step.outputs]
 
 
 def _precision(step: host.Step) -> str:
     """The types that a kernel reads, and those that it writes if they are others."""
-    read, written = (
-        ", ".join(sorted({place.dtype for place in places}))
-        for places in (step.buffers[: step.inputs], step.buffers[step.inputs : step.inputs + step.outputs])
-    )
+    read = ", ".join(sorted({place.dtype for place in step.buffers[: step.inputs]}))
+    written = ", ".join(sorted({place.dtype for place in _outputs(step)}))
     return f"{read} → {written}" if read not in ("", written) else written
 
 
-def _speed(total: KernelTotal | None, parts: Sequence[Floor]) -> Record | None:
+def _speed(total: KernelTotal | None, least_times: Sequence[LeastTime]) -> Record | None:
     """A time, and how it compares with the machine's limit for the calls in it."""
     if total is None:
         return None
     record = {key: value for key, value in total.to_json().items() if key not in ("name", "nodes")}
-    if not parts or not total.seconds:
+    if not least_times or not total.seconds:
         return record
-    least, waits = sum(map(max, parts)), sum(part.memory - part.arithmetic for part in parts) > 0
-    bound = "memory" if waits else "arithmetic"
+    least = sum(map(max, least_times))
+    bound = "memory" if sum(time.memory - time.arithmetic for time in least_times) > 0 else "arithmetic"
     return record | {"limit": least / total.seconds, "lost": max(total.seconds - least, 0), "bound": bound}
 
 
 def _listing(forms: dict[str, Callable[[], str]]) -> dict[str, str]:
+    """A kernel's code in each form that its target prints, such as loops and assembly."""
     texts = {}
     for form, text in forms.items():
         try:
@@ -69,48 +70,55 @@ def _listing(forms: dict[str, Callable[[], str]]) -> dict[str, str]:
 
 
 class _Contents:
+    """The records of the graph and of the kernels. They refer to a node by its position, its `number`."""
+
     def __init__(
         self, model: driver.Model, profile: Profile | None, seen: Observation, limits: Limits | None
     ) -> None:
         self.exe, self.profile, self.seen = model.exe, profile, seen
         self.graph = dataflow.trace(self.exe.routines, model.function)
         self.numbers = {node: number for number, node in enumerate(self.graph.nodes)}
-        calls = {id(node.step): node for node in self.graph.nodes}
+        node_of_step = {id(node.step): node for node in self.graph.nodes}
         by_position = profile.totals(lambda call: call.step) if profile else {}
         self.totals = {
-            calls[id(step)]: by_position[position]
+            node_of_step[id(step)]: by_position[position]
             for position, step in enumerate(self.exe.steps())
             if position in by_position
         }
-        peaks = {node: _meta(self.exe, node).get("peak", 1) for node in self.totals}
-        self.floors = floors(self.totals, peaks, limits, self.exe, seen) if limits else {}
-        self.inside: dict[Node, float] = defaultdict(float)
+        """The measurements of each kernel call that ran."""
+        peaks = {node: _description(self.exe, node).get("peak", 1) for node in self.totals}
+        self.least_times = least_times(self.totals, peaks, limits, self.exe, seen) if limits else {}
+        self.seconds_inside: dict[Node, float] = defaultdict(float)
         """The time of the kernels in each frame."""
         for node, total in self.totals.items():
             frame = node.frame
             while frame is not None:
-                self.inside[frame] += total.seconds
+                self.seconds_inside[frame] += total.seconds
                 frame = frame.frame
 
     def _entries(self, head: Node) -> int:
+        """How many turns a loop ran, or how often a side of a branch or a function did."""
         if head.kind != "loop" or head.block:
             return self.seen.entries(head.block)
-        turns = (
-            self.totals[node].calls * (self.seen.numbers([node.note("turns")], node.segment) or (0,))[0]
-            for node in self.totals
-            if node.frame is head
-        )
-        return sum(turns)
+        # The loop is all one kernel, so nobody saw its turns. Fusion has noted the formula for their number.
+        entries = 0
+        for node, total in self.totals.items():
+            if node.frame is head and (turns := self.seen.numbers([node.note("turns")], node.segment)):
+                entries += total.calls * turns[0]
+        return entries
+
+    def _least_times(self, *nodes: Node) -> list[LeastTime]:
+        return [self.least_times[node] for node in nodes if node in self.least_times]
 
     def node(self, node: Node) -> Record:
         frame = node.frame and self.numbers[node.frame]
         record: Record = {"kind": node.kind, "name": node.name, "frame": frame, "effort": _effort(node)}
         record["nodes"] = list(dict.fromkeys(node.origin))
-        if node.kind in _HEADS and self.seen.ran:
-            return record | {"entries": self._entries(node), "seconds": self.inside[node]}
+        if node.is_head and self.seen.ran:
+            return record | {"entries": self._entries(node), "seconds": self.seconds_inside[node]}
         if (step := node.step) is None:
             return record
-        outputs, meta = step.buffers[step.inputs : step.inputs + step.outputs], _meta(self.exe, node)
+        outputs, description = _outputs(step), _description(self.exe, node)
         shapes = [self.seen.numbers(place.shape, node.segment) or place.shape for place in outputs]
         return record | {
             "operators": list(node.note("operators", ())),
@@ -118,10 +126,10 @@ class _Contents:
             "declared": [type_text(place.dtype, place.shape) for place in outputs],
             "types": [type_text(place.dtype, shape) for place, shape in zip(outputs, shapes)],
             "precision": _precision(step),
-            "schedule": meta.get("schedule"),
-            "instruction": meta.get("instruction"),
+            "schedule": description.get("schedule"),
+            "instruction": description.get("instruction"),
             "listing": step.kernel,
-            "speed": _speed(self.totals.get(node), [self.floors[node]] if node in self.floors else []),
+            "speed": _speed(self.totals.get(node), self._least_times(node)),
         }
 
     def kernels(self) -> list[Record]:
@@ -131,23 +139,20 @@ class _Contents:
         for node in self.graph.nodes:
             if node.step is not None:
                 callers.setdefault(node.name, []).append(node)
-        return [
-            {
-                "name": name,
-                "callers": [self.numbers[node] for node in sorted(nodes, key=lambda n: n not in self.totals)],
-                "speed": _speed(
-                    totals.get(name), [self.floors[node] for node in nodes if node in self.floors]
-                ),
-            }
-            for name, nodes in callers.items()
-        ]
+        records = []
+        for name, nodes in callers.items():
+            nodes.sort(key=lambda node: node not in self.totals)  # the page shows the code of the first
+            speed = _speed(totals.get(name), self._least_times(*nodes))
+            records.append({"name": name, "callers": [self.numbers[node] for node in nodes], "speed": speed})
+        return records
 
     def drawing(self, has_reasons: bool) -> Record:
+        """The nodes and the edges, with their places."""
         nodes, numbers = self.graph.nodes, self.numbers
         edges = [(source, user, edge) for user in nodes for source, edge in user.sources.items()]
         forward = [(numbers[source], numbers[user]) for source, user, edge in edges if not edge.carried]
         # A frame's head has a row to itself, and no row has nodes of two frames.
-        bands = itertools.groupby(nodes, lambda node: (node.frame, node.kind in _HEADS and node))
+        bands = itertools.groupby(nodes, lambda node: (node.frame, node if node.is_head else None))
         layout = lay_out([len(list(band)) for _, band in bands], forward)
         bends = dict(zip(forward, layout.bends))
         return {
@@ -166,6 +171,7 @@ class _Contents:
 
     def main_boxes(self) -> dict[str, int]:
         """For each source node, the box that does most of its work."""
+        # A later entry replaces an earlier one, so the best box is sorted last.
         ranked = sorted(self.graph.nodes, key=lambda node: (_effort(node), -self.numbers[node]))
         return {name: self.numbers[node] for node in ranked for name in node.origin}
 
@@ -187,12 +193,12 @@ def contents(
         target = Target(exe.target)
         limits = target.backend.measure_limits(target, profile.threads)
     parts = _Contents(model, profile, seen, limits)
+    rates = limits and {"flops": limits.flops_per_second, "bandwidths": sorted(limits.bandwidths.items())}
     return parts.drawing(has_reasons=bool(history.stages)) | {
         "title": title,
         "target": exe.target,
         "profile": profile and {"threads": profile.threads, "seconds": profile.kernel_seconds},
-        "limits": limits
-        and {"flops": limits.flops_per_second, "bandwidths": sorted(limits.bandwidths.items())},
+        "limits": rates,
         "kernels": parts.kernels(),
         "gone": fates(history, parts.main_boxes()),
         "passes": changes(history.stages),

@@ -7,18 +7,17 @@ values, spare buffers and stacks need no rules of their own.
 
 from __future__ import annotations
 
-import itertools
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from relax import host, ir, sym
 from relax.lowering import Reason
 from relax_explain.graph import Edge, Graph, Node, Tensor
 
 Value: TypeAlias = "list[Tensor] | tuple[Value, ...]"
-"""What a register holds: a tuple, or one of some tensors, since branches differ."""
+"""What a register holds: a tuple, or else a list of the tensors that it may be, since branches differ."""
 
 
 def _tensors(value: Value) -> list[Tensor]:
@@ -26,9 +25,12 @@ def _tensors(value: Value) -> list[Tensor]:
 
 
 def _either(a: Value, b: Value) -> Value:
+    """A value that is `a` or `b`, as after a branch."""
     if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
         return tuple(map(_either, a, b))
-    return a or b if not (a and b) else list(dict.fromkeys(_tensors(a) + _tensors(b)))
+    if not a or not b:
+        return a or b
+    return list(dict.fromkeys(_tensors(a) + _tensors(b)))
 
 
 def _item(whole: Value, index: int) -> Value:
@@ -36,7 +38,7 @@ def _item(whole: Value, index: int) -> Value:
 
 
 def _reason(source: Node, user: Node, operand: int | None) -> Reason | None:
-    """What fusion said about one operand. A kernel without notes did not come from it."""
+    """Why fusion kept a kernel apart from the writer of an operand. One with no notes was never fused."""
     if source.step is None or user.step is None or operand is None:
         return None
     apart = user.note("apart", ())
@@ -51,22 +53,40 @@ class _Call:
     result: Value = field(default_factory=list)
 
 
+class _Side(NamedTuple):
+    """One side of a branch: the time and the count of tensors when it began, and its own tables."""
+
+    start: int
+    first_tensor: int
+    registers: ChainMap[int, Value]
+    writers: ChainMap[Tensor, list[Node]]
+
+
 class _Tracer:
+    """Interprets instructions on `Value`s, and builds the `graph` as it goes.
+
+    Several methods take `again`, which is true in the later turns of a loop. An edge that is first found
+    then must come from the turn before.
+    """
+
     def __init__(self, routines: dict[str, host.Routine]) -> None:
         self.graph = Graph()
         self._routines = routines
         self._nodes: dict[Hashable, Node] = {}
         self._writers: ChainMap[Tensor, list[Node]] = ChainMap()
+        """The nodes that may have written each tensor last."""
         self._binders: dict[sym.Var, list[Tensor]] = {}
         """The value that each symbol was read from, where that is one value."""
         self._call = _Call()
         self._frame: Node | None = None
+        """The head of the frame into which new nodes go."""
         self._time = 0
         self._shown = True
         """Whether each loop around is in its second turn."""
         self.drawn_at: dict[str, object] = {}
         """For each routine, the one instruction that shows its nodes."""
         self._open: set[str] = set()
+        """The routines that are being followed. A recursive call of one is not."""
 
     # Nodes and tensors
 
@@ -91,10 +111,12 @@ class _Tracer:
         return [tensor]
 
     def _link(self, node: Node, again: bool, tensors: Iterable[Tensor], operand: int | None = None) -> None:
+        """Add an edge to `node` from each writer of `tensors`."""
         for source in (writer for tensor in tensors for writer in self._writers.get(tensor, ())):
             node.sources.setdefault(source, Edge(_reason(source, node, operand), again))
 
     def _read(self, node: Node, again: bool, tensors: Sequence[Tensor], operand: int | None = None) -> None:
+        """Add those edges, and keep the tensors alive until now."""
         self._link(node, again, tensors, operand)
         for tensor in tensors:
             tensor.last = self._time
@@ -106,7 +128,7 @@ class _Tracer:
             return self._value(operand.source)
         return self._call.registers.get(operand.index, []) if isinstance(operand, host.Reg) else []
 
-    def _behind(self, *dims: sym.Dim) -> list[Tensor]:
+    def _sources_of_sizes(self, *dims: sym.Dim) -> list[Tensor]:
         """The values that these sizes come from."""
         symbols = sorted(sym.free_vars(*dims), key=lambda var: var.key)
         return list(dict.fromkeys(tensor for var in symbols for tensor in self._binders.get(var, ())))
@@ -124,13 +146,16 @@ class _Tracer:
         lengths = {f"{state}.length" for state, _ in routine.attrs.get("growing_state", ())}
         args: list[Value] = []
         for label, ty in zip(routine.names, routine.params):
-            args.append(
-                self._write(self._node((name, label), "input", label)[0], self._tensor("input", ty, label))
-            )
+            node, _ = self._node((name, label), "input", label)
+            args.append(self._write(node, self._tensor("input", ty, label)))
         for label in routine.state:
-            state = None if label in lengths else self._node((name, label), "state", label)[0]
-            args.append(self._write(state, self._tensor("state", ir.ObjectType(), "")) if state else [])
+            if label in lengths:
+                args.append([])
+            else:
+                node, _ = self._node((name, label), "state", label)
+                args.append(self._write(node, self._tensor("state", ir.ObjectType(), "")))
         result = self._routine(name, args)
+        # A routine with state returns its own result first, and then the next value of each state.
         own = _item(result, 0) if routine.state else result
         fields = own if isinstance(own, tuple) else (own,)
         labels = routine.attrs.get("output_names") or ()
@@ -188,16 +213,16 @@ class _Tracer:
                 registers[target] = _item(values[0], index)
             case host.Builtin(target, name) if name.startswith("memory."):
                 registers[target] = self._same_memory(instruction, _tensors(values[0]))
-            case host.Builtin(target, "call_packed", (host.FunctionRef(name), *_)) | host.Builtin(
-                target, name
-            ):
+            case host.Builtin(target, "call_packed", (host.FunctionRef(name), *_)):
+                registers[target] = self._host(instruction, name, values)
+            case host.Builtin(target, name):
                 registers[target] = self._host(instruction, name, values)
             case host.Invoke(target, callee, _, tail):
                 name = callee.name if isinstance(callee, host.FunctionRef) else "a closure"
                 result = self._function(instruction, name, values[1:]) if name in self._routines else None
-                registers[target] = (
-                    self._host(instruction, f"call {name}", values) if result is None else result
-                )
+                if result is None:
+                    result = self._host(instruction, f"call {name}", values)
+                registers[target] = result
                 if tail:
                     self._return(registers[target])
             case host.Close(target, name):
@@ -205,7 +230,7 @@ class _Tracer:
                 result = self._function(instruction, name, [*unknown, *values])
                 registers[target] = self._host(instruction, f"closure of {name}", [*values, result or []])
             case host.Match((host.Dims(dims),), binds=binds):
-                self._binders |= dict.fromkeys(binds, self._behind(*dims))
+                self._binders |= dict.fromkeys(binds, self._sources_of_sizes(*dims))
             case host.Match((_,), binds=binds):
                 self._binders |= dict.fromkeys(binds, _tensors(values[0]))
             case host.If():
@@ -223,6 +248,7 @@ class _Tracer:
         return tensors
 
     def _host(self, instruction: host.Instruction, name: str, operands: Sequence[Value]) -> Value:
+        """A node for work between kernels, which reads all its operands."""
         node, again = self._node(id(instruction), "host", name)
         self._read(node, again, _tensors(tuple(operands)))
         ty = instruction.ty if isinstance(instruction, host.Builtin) else ir.ObjectType()
@@ -230,7 +256,7 @@ class _Tracer:
         return self._write(node, self._tensor("intermediate", ty, instruction))
 
     def _kernel(self, step: host.Step, segment: host.Segment) -> tuple[Node, bool]:
-        """A kernel that runs all the turns of a loop gets that loop's frame."""
+        """The node of a kernel call. One that runs all the turns of a loop stands in that loop's frame."""
         outer = self._frame
         if (loop := step.notes.get("loop")) is not None:
             self._frame, _ = self._node(id(step), "loop", loop, origin=(loop,) if loop else ())
@@ -240,6 +266,7 @@ class _Tracer:
 
     def _run(self, segment: host.Segment, args: Sequence[Value]) -> list[Value]:
         outputs = [[self._tensor("intermediate", ty, segment)] for ty in segment.outputs]
+        # What each place of the segment holds now. A slot holds a new tensor each time that it is written.
         held = {("input", index): _tensors(value) for index, value in enumerate(args)}
         held |= {("output", index): tensors for index, tensors in enumerate(outputs)}
         for step in segment.steps:
@@ -263,25 +290,25 @@ class _Tracer:
         return list(outputs)
 
     def _if(self, branch: host.If, cond: list[Tensor]) -> None:
+        """Follow one side and then the other. Afterwards, a register holds what either left in it."""
         outer, call, writers = self._frame, self._call, self._writers
-        registers, name = call.registers, ", ".join(branch.origin)
-        sides, starts = [], []
+        registers, name, sides = call.registers, ", ".join(branch.origin), list[_Side]()
         for kind, block in (("if", branch.then), ("else", branch.otherwise)):
+            # Each side writes into new layers of the two tables, so that the other does not see it.
             call.registers, self._writers, self._frame = registers.new_child(), writers.new_child(), outer
-            starts.append((self._time + 1, len(self.graph.tensors)))
+            sides.append(_Side(self._time + 1, len(self.graph.tensors), call.registers, self._writers))
             self._frame, again = self._node(id(branch), kind, name, origin=branch.origin, block=block)
             if kind == "if":
                 self._read(self._frame, again, cond)
             self._block(block)
-            sides.append((call.registers, self._writers))
-        for tensor in self.graph.tensors[starts[0][1] : starts[1][1]]:
-            tensor.gaps.append(range(starts[1][0], self._time + 1))
-        (then, written), (otherwise, also) = sides
-        registers |= {
-            r: _either(then.get(r, []), otherwise.get(r, [])) for r in {*then.maps[0], *otherwise.maps[0]}
-        }
-        for tensor in {*written.maps[0], *also.maps[0]}:
-            writers[tensor] = list(dict.fromkeys([*written.get(tensor, ()), *also.get(tensor, ())]))
+        then, otherwise = sides
+        for tensor in self.graph.tensors[then.first_tensor : otherwise.first_tensor]:
+            tensor.gaps.append(range(otherwise.start, self._time + 1))
+        for index in {*then.registers.maps[0], *otherwise.registers.maps[0]}:
+            registers[index] = _either(then.registers.get(index, []), otherwise.registers.get(index, []))
+        for tensor in {*then.writers.maps[0], *otherwise.writers.maps[0]}:
+            both = [*then.writers.get(tensor, ()), *otherwise.writers.get(tensor, ())]
+            writers[tensor] = list(dict.fromkeys(both))
         call.registers, self._writers, self._frame = registers, writers, outer
 
     def _loop(self, loop: host.Loop) -> None:
@@ -290,7 +317,7 @@ class _Tracer:
             id(loop), "loop", ", ".join(loop.origin), origin=loop.origin, block=loop.body
         )
         if loop.count is not None:
-            self._link(head, again, self._behind(loop.count))
+            self._link(head, again, self._sources_of_sizes(loop.count))
         self._frame = head
         # Inside the turns that are not shown, one turn will do, or nested loops would take exponential time.
         for turn in range(3 if shown else 1):
@@ -308,10 +335,6 @@ def trace(routines: dict[str, host.Routine], main: str) -> Graph:
         if name not in tracer.drawn_at:
             tracer.entry(name, framed=name != main)
     graph = tracer.graph
-    empty = {
-        a
-        for a, b in itertools.pairwise([*graph.nodes, None])
-        if a and a.kind == "else" and not (b and b.frame is a)
-    }
-    graph.nodes = [node for node in graph.nodes if node not in empty]
+    heads_in_use = {node.frame for node in graph.nodes}
+    graph.nodes = [node for node in graph.nodes if node.kind != "else" or node in heads_in_use]
     return graph

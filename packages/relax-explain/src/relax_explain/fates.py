@@ -10,6 +10,7 @@ from typing import Any
 from relax.frontend import SourceNode
 from relax_explain.history import History, Stage
 
+# What the page says, by the stage after which the node is gone.
 _ON_IMPORT = {
     "unused": "No output needs it, so it was not imported.",
     "constant": "Its result is a constant, which was worked out on import.",
@@ -55,7 +56,7 @@ def _fate(last: int, stages: Sequence[Stage]) -> dict[str, Any]:
 
 
 def fates(history: History, drawn: Mapping[str, int]) -> list[dict[str, Any]]:
-    """`drawn` gives the box that does the main work of each other source node."""
+    """A record for each source node that has no box. `drawn` gives the main box of each that has one."""
     nodes = {node.name: node for node in history.source_nodes}
     last_seen = {name: index for index, stage in enumerate(history.stages) for name in stage.origins}
     users: dict[Hashable, list[SourceNode]] = defaultdict(list)

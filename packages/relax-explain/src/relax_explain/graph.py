@@ -23,7 +23,7 @@ class Edge:
 class Node:
     """An "input", "state" or "output", a "kernel" call, other work of the "host", or the head of a frame.
 
-    A frame holds the nodes of a "loop", of the two sides of a branch ("if" and "else"), or of a "function".
+    A *frame* holds the nodes of a "loop", of one side of a branch ("if" or "else"), or of a "function".
     """
 
     kind: str
@@ -31,17 +31,24 @@ class Node:
     frame: Node | None
     """The head of the innermost frame around it."""
     origin: tuple[str, ...] = ()
+    """The nodes of the source model that it stands for."""
     sources: dict[Node, Edge] = field(default_factory=dict)
+    """The nodes whose results it reads."""
     step: host.Step | None = None
     segment: host.Segment | None = None
     block: host.Block = ()
     """What the frame runs. It is empty for a loop that is all one kernel."""
+
+    @property
+    def is_head(self) -> bool:
+        return self.kind in ("loop", "if", "else", "function")
 
     def note(self, key: str, default: Any = None) -> Any:
         """What fusion recorded on this kernel call."""
         return self.step.notes.get(key, default) if self.step else default
 
     def innermost(self, kind: str) -> Node | None:
+        """The head of the nearest frame of this kind around it."""
         frame = self.frame
         while frame is not None and frame.kind != kind:
             frame = frame.frame
@@ -65,7 +72,7 @@ class Tensor:
     last: int = 0
     """The times of the first write and of the last use. See `Graph.moments`."""
     gaps: list[range] = field(default_factory=list)
-    """The times between those that belong to the other side of its branch."""
+    """The times between those at which it is not alive, since they are on the other side of its branch."""
 
 
 @dataclass

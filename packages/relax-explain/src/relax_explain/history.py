@@ -32,13 +32,15 @@ def _origins(mod: ir.IRModule) -> frozenset[str]:
 
 
 class History(PassInstrument):
-    """The stages add up to the time of the compile. That of printing the programs is left out."""
+    """Records the `stages` of a compile. Their times add up to its own, without that of the recording."""
 
     def __init__(self) -> None:
         self.stages: list[Stage] = []
         self.source_nodes: list[SourceNode] = []
         self._running: list[ir.IRModule] = []
+        """The input of each pass that has begun and not ended. One pass may run others."""
         self._between = 0.0
+        """The seconds so far that were spent outside all passes."""
         self._since = time.perf_counter()
 
     @contextmanager
@@ -55,6 +57,7 @@ class History(PassInstrument):
             self._add(GENERATE, generating, None)
 
     def _lap(self) -> float:
+        """The seconds since the last call of this."""
         since, self._since = self._since, time.perf_counter()
         return self._since - since
 
@@ -63,7 +66,7 @@ class History(PassInstrument):
             self.stages.append(Stage(name, seconds, self.stages[-1].script, self.stages[-1].origins))
         else:
             self.stages.append(Stage(name, seconds, changed.script(), _origins(changed)))
-        self._lap()
+        self._lap()  # the time of printing belongs to no stage
 
     def run_before_pass(self, mod: ir.IRModule, info: PassInfo) -> None:
         if not self.stages:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,15 +18,17 @@ Record = dict[str, Any]
 
 
 def type_text(dtype: object, shape: Sequence[object] | None) -> str:
-    return (
-        f"{dtype}[{'...' if shape is None else ', '.join('?' if dim is None else str(dim) for dim in shape)}]"
-    )
+    """A type as in "float32[n, ?, 4]"."""
+    if shape is None:
+        return f"{dtype}[...]"
+    return f"{dtype}[{', '.join('?' if dim is None else str(dim) for dim in shape)}]"
 
 
 def _spans(tensor: Tensor, times: Sequence[int]) -> list[tuple[int, int]]:
     """The calls at which `tensor` is alive, as ranges of positions among their `times`."""
     if tensor.first is None:
         return []
+    # Its life is cut by its gaps, so these times are in turn a start and a stop.
     ends = [tensor.first, *(end for gap in tensor.gaps for end in (gap.start, gap.stop)), tensor.last + 1]
     positions = [bisect.bisect_left(times, min(end, tensor.last + 1)) for end in ends]
     return [(start, stop) for start, stop in zip(positions[::2], positions[1::2]) if start < stop]
@@ -61,11 +64,11 @@ def _tensors(
 
 def _totals(tensors: Sequence[Record], calls: int) -> dict[str, list[int]] | None:
     """For each kind of tensor, the bytes that are alive at each call. None if some size is unknown."""
-    growth: dict[str, list[int]] = {}
+    growth: dict[str, list[int]] = defaultdict(lambda: [0] * (calls + 1))  # from each call to the next
     for tensor in tensors:
         if tensor["bytes"] is None:
             return None
-        changes = growth.get(tensor["kind"]) or growth.setdefault(tensor["kind"], [0] * (calls + 1))
+        changes = growth[tensor["kind"]]
         for start, stop in tensor["spans"]:
             changes[start] += tensor["bytes"]
             changes[stop] -= tensor["bytes"]
@@ -97,7 +100,7 @@ def _weights(exe: Executable, numbers: Mapping[Node, int]) -> list[Record]:
 
 
 def memory_record(exe: Executable, graph: Graph, seen: Observation, numbers: Mapping[Node, int]) -> Record:
-    """After a run, the calls that did not run are left out."""
+    """All the tab's data. If the model ran, the calls that it did not reach are left out."""
     segments = {
         node: node.segment
         for node in graph.moments

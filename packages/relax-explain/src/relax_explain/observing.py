@@ -21,7 +21,10 @@ def _elements(sizes: Sizes) -> int:
 
 
 class Observation(Watcher):
-    """Where something ran several times, it keeps the largest sizes. With None for `inputs`, nothing ran."""
+    """What one call showed. Of something that ran several times, it keeps the largest sizes.
+
+    If `inputs` is None the model is not run, and only the sizes that need no symbols are known.
+    """
 
     def __init__(self, inputs: Mapping[str, Any] | None) -> None:
         self.ran = inputs is not None
@@ -63,6 +66,7 @@ class Observation(Watcher):
         return tuple(sym.evaluate(dim, symbols) for dim in known)
 
     def shape(self, tensor: Tensor) -> Shape | None:
+        """The shape of a tensor as numbers, if it is known."""
         maker = tensor.maker
         if isinstance(maker, str) and maker in self._inputs:
             return tuple(np.shape(self._inputs[maker]))

@@ -30,6 +30,7 @@ _SCRIPTS = (
     "memory",
     "main",
 )
+"""They are joined into one script, so each may use what those before it define."""
 
 
 def _asset(name: str) -> str:
@@ -37,7 +38,11 @@ def _asset(name: str) -> str:
 
 
 def write_page(data: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """The model's names reach the page only as base64, and the script puts them in as text."""
+    """Write the page. No name from a model can become markup or code in it.
+
+    The data is packed as base64, the script shows it only as text, and the page's policy lets no script run
+    but that one, which it knows by its digest.
+    """
     script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     packed = gzip.compress(json.dumps(data, allow_nan=False).encode(), compresslevel=6, mtime=0)
     page = string.Template(_asset("page.html")).substitute(

@@ -14,8 +14,8 @@ from relax_explain.graph import Node
 from relax_explain.observing import Observation
 
 
-class Floor(NamedTuple):
-    """In seconds, for all turns. The two overlap at best, so the larger is the limit."""
+class LeastTime(NamedTuple):
+    """The seconds of all turns of a call. At best the two overlap wholly, so the larger is the limit."""
 
     arithmetic: float
     memory: float
@@ -31,30 +31,33 @@ def _traffic(node: Node, total: KernelTotal, exe: Executable, seen: Observation)
         for place in places
         if place.kind != "constant"
     )
-    # A look-up reads a few rows of its table, and a slice a part of its tensor, which the count knows.
+    # A look-up reads only a few rows of its table, and a slice a part of its tensor. The profile's count of
+    # bytes knows that, so it caps both.
     counted = (total.bytes or 0) / max(total.calls, 1)
     return min(stored, max(counted - tensors, 0)), min(tensors, counted)
 
 
-def floors(
+def least_times(
     totals: Mapping[Node, KernelTotal],
     peaks: Mapping[Node, float],
     limits: Limits,
     exe: Executable,
     seen: Observation,
-) -> dict[Node, Floor]:
+) -> dict[Node, LeastTime]:
     """`peaks` are the rates of the calls' instructions, as multiples of that of float32 FMAs."""
     traffic = {node: _traffic(node, total, exe, seen) for node, total in totals.items()}
-    # Before a weight is read again, all others of its loop or its model have passed through the caches.
-    cycle: Counter[Node | None] = Counter()
+    # Before a weight is read again, all others of its loop or its model have passed through the caches. So
+    # the size of them all says which cache it comes from. The key None stands for the whole model.
+    working_set: Counter[Node | None] = Counter()
     for node, (weights, _) in traffic.items():
-        cycle.update(dict.fromkeys({node.innermost("loop"), None}, round(weights)))
+        for loop in {node.innermost("loop"), None}:
+            working_set[loop] += round(weights)
 
-    def floor(node: Node, total: KernelTotal) -> Floor:
+    def least_time(node: Node, total: KernelTotal) -> LeastTime:
         weights, others = traffic[node]
-        turn = weights / limits.bytes_per_second(cycle[node.innermost("loop")])
+        turn = weights / limits.bytes_per_second(working_set[node.innermost("loop")])
         turn += others / limits.bytes_per_second(others)
-        return Floor((total.flops or 0) / (peaks[node] * limits.flops_per_second), turn * total.calls)
+        return LeastTime((total.flops or 0) / (peaks[node] * limits.flops_per_second), turn * total.calls)
 
     # The operations of a sort or a scatter are not counted, so there is no telling what limits it.
-    return {node: floor(node, total) for node, total in totals.items() if total.flops is not None}
+    return {node: least_time(node, total) for node, total in totals.items() if total.flops is not None}

@@ -1,10 +1,12 @@
 // The panel beside the graph: a summary, one box, or a source node that has no box.
 
 const KINDS = { host: "work of the host, between kernels", input: "input", output: "output", state: "state" };
+// How many kernels each list of the summary names.
 const LISTED = 8;
 
 const isHead = (node) => ["loop", "if", "else", "function"].includes(node.kind);
 const titleOf = (node) => (isHead(node) ? `${node.kind} ${node.name}`.trim() : node.name);
+// A row of a list: a link with `text`, and with `numbers` at its right end.
 const entry = (parts, text, ...numbers) =>
   html("a", { class: "entry", href: address(...parts) }, html("span", { class: "grow clip" }, text), numbers);
 
@@ -17,42 +19,47 @@ function limitText(speed) {
   return speed?.limit === undefined ? null : `${percent(speed.limit)} of the ${speed.bound} limit`;
 }
 
-function summary({ nodes, edges, kernels, passes, memory }, offer) {
+function slowestKernels(kernels) {
   const timed = kernels.filter((kernel) => kernel.speed);
-  const slowest = timed.slice(0, LISTED).map(({ name, speed }) => {
+  return timed.slice(0, LISTED).map(({ name, speed }) => {
     const each = speed.calls > 1 && faint(turns(speed));
     return entry(["kernels", name], name, each, html("b", {}, duration(speed.seconds)));
   });
-  const losers = timed
-    .filter(({ speed }) => speed.lost)
-    .sort((a, b) => b.speed.lost - a.speed.lost)
-    .slice(0, LISTED)
-    .map(({ name, speed }) =>
-      entry(
-        ["kernels", name],
-        name,
-        faint(`at ${percent(speed.limit)}`),
-        html("b", {}, duration(speed.lost)),
-      ),
-    );
-  const stored = new Map();
+}
+
+function kernelsThatLoseMost(kernels) {
+  const losing = kernels.filter(({ speed }) => speed?.lost).sort((a, b) => b.speed.lost - a.speed.lost);
+  return losing.slice(0, LISTED).map(({ name, speed }) => {
+    const reached = faint(`at ${percent(speed.limit)}`);
+    return entry(["kernels", name], name, reached, html("b", {}, duration(speed.lost)));
+  });
+}
+
+// Each reason with its number of boxes, the most frequent first. A click gives `offer` those as search results.
+function reasonsToStore(edges, offer) {
+  const boxesByReason = new Map();
   for (const { reason, from } of edges)
-    if (reason) stored.set(reason, (stored.get(reason) ?? new Set()).add(from));
-  const reasons = [...stored]
-    .sort((a, b) => b[1].size - a[1].size)
-    .map(([reason, found]) => {
-      const boxes = [...found].sort((a, b) => a - b).map((box) => [box]);
-      const click = (event) => (event.preventDefault(), offer(boxes));
-      const attributes = { class: "entry", href: address("graph", ...boxes[0]), click };
-      return html("a", attributes, html("span", { class: "grow" }, reason), faint(found.size));
-    });
+    if (reason) boxesByReason.set(reason, (boxesByReason.get(reason) ?? new Set()).add(from));
+  const ranked = [...boxesByReason].sort((a, b) => b[1].size - a[1].size);
+  return ranked.map(([reason, boxes]) => {
+    const results = [...boxes].sort((a, b) => a - b).map((box) => [box]);
+    const click = (event) => {
+      event.preventDefault();
+      offer(results);
+    };
+    const attributes = { class: "entry", href: address("graph", ...results[0]), click };
+    return html("a", attributes, html("span", { class: "grow" }, reason), faint(boxes.size));
+  });
+}
+
+function summary({ nodes, edges, kernels, passes, memory }, offer) {
   return [
     html("h2", {}, counted(nodes.filter((node) => node.kind === "kernel").length, "kernel call")),
     caption("Each box is one kernel, with the operators fused into it. Choose one for details."),
     memory.peak && html("p", {}, link(["memory"], `Tensors take at most ${size(memory.peak.bytes)}`)),
-    section("Slowest calls", slowest),
-    section("Time lost against the machine's limit", losers),
-    section("Why results are stored, and not fused", reasons),
+    section("Slowest calls", slowestKernels(kernels)),
+    section("Time lost against the machine's limit", kernelsThatLoseMost(kernels)),
+    section("Why results are stored, and not fused", reasonsToStore(edges, offer)),
     !passes.length && caption("A saved file does not keep the reasons."),
     html("h3", {}, "Keys"),
     caption(
@@ -61,6 +68,7 @@ function summary({ nodes, edges, kernels, passes, memory }, offer) {
   ];
 }
 
+// The boxes at one `end` of `edges`, "from" or "to", each with the reason why it is a kernel apart.
 function neighbours(nodes, title, edges, end) {
   const subject = end === "from" ? "That result" : "This result";
   const item = (edge) =>
@@ -85,13 +93,12 @@ function describeBox({ nodes, edges, profile, memory }, index) {
     link(["kernels", node.name, "loops", index], "Show its code"),
     memory.calls.some((call) => call.node === index) && link(["memory", index], "Show what is in memory"),
   ];
+  const operatorChips = operators.map((name) => html("span", { class: "chip" }, name));
+  const incoming = edges.filter((edge) => edge.to === index);
+  const outgoing = edges.filter((edge) => edge.from === index);
   return [
     html("h2", {}, titleOf(node)),
-    html(
-      "div",
-      { class: "chips" },
-      operators.map((name) => html("span", { class: "chip" }, name)),
-    ),
+    html("div", { class: "chips" }, operatorChips),
     facts([
       ["Kind", KINDS[node.kind]],
       ["Inside", node.frame !== null && link(["graph", node.frame], titleOf(nodes[node.frame]))],
@@ -111,18 +118,8 @@ function describeBox({ nodes, edges, profile, memory }, index) {
       ["Stored since", node.stored],
     ]),
     html("div", { class: "links" }, links),
-    neighbours(
-      nodes,
-      "Reads",
-      edges.filter((edge) => edge.to === index),
-      "from",
-    ),
-    neighbours(
-      nodes,
-      "Is read by",
-      edges.filter((edge) => edge.from === index),
-      "to",
-    ),
+    neighbours(nodes, "Reads", incoming, "from"),
+    neighbours(nodes, "Is read by", outgoing, "to"),
     node.nodes.length > 0 && [html("h3", {}, "Source nodes"), paths(node.nodes)],
   ];
 }

@@ -1,7 +1,10 @@
 // The shapes of the graph: boxes, frames and edges, at the columns and rows that the layout gave them.
 
+// In pixels: the size of a box, the height of one that is no kernel, and the grid that they stand on.
 const NODE = { width: 236, height: 46, small: 28, column: 256, row: 74, margin: 48 };
+// How many letters of operators' names fit in a box. The edges of a chip take the room of CHIP_EDGES.
 const CHIP_LETTERS = 32;
+const CHIP_EDGES = 3;
 
 const heightOf = (node) => (node.kind === "kernel" ? NODE.height : NODE.small);
 const centreOf = ([column, row]) => [
@@ -11,13 +14,19 @@ const centreOf = ([column, row]) => [
 const pixels = (lengths) =>
   Object.fromEntries(Object.entries(lengths).map(([key, value]) => [key, `${value}px`]));
 
+// The middles of the upper and the lower side of a box.
+function topAndBottom(at, height) {
+  const [x, y] = centreOf(at);
+  return { top: [x, y - height / 2], bottom: [x, y + height / 2] };
+}
+
+// The SVG path of an edge. It runs straight through each row that it passes, and curves between the rows.
 function edgePath(edge, source, user) {
-  const ends = (at, height) =>
-    [-1, 1].map((side) => [centreOf(at)[0], centreOf(at)[1] + (side * height) / 2]);
+  const passed = (edge.bends ?? []).map((at) => topAndBottom(at, NODE.height));
   const points = [
-    ends(source.at, heightOf(source))[1],
-    ...(edge.bends ?? []).flatMap((at) => ends(at, NODE.height)),
-    ends(user.at, heightOf(user))[0],
+    topAndBottom(source.at, heightOf(source)).bottom,
+    ...passed.flatMap(({ top, bottom }) => [top, bottom]),
+    topAndBottom(user.at, heightOf(user)).top,
   ];
   if (!edge.bends) {
     // With no lane of its own it goes round the side: a long edge on the left, and back up a loop on the right.
@@ -39,13 +48,14 @@ function frameRectangles(nodes) {
   const bounds = nodes.map((node) => {
     const [x, y] = centreOf(node.at);
     const [across, down] = [NODE.width / 2, heightOf(node) / 2];
-    return { left: x - across, right: x + across, top: y - down, bottom: y + down, depth: 0 };
+    return { left: x - across, right: x + across, top: y - down, bottom: y + down, holdsFrame: false };
   });
   // A frame's nodes come after its head, so going backwards finishes each frame before the one around it.
   for (let index = nodes.length - 1; index >= 0; index--) {
     const [own, outer] = [bounds[index], bounds[nodes[index].frame]];
     if (isHead(nodes[index])) {
-      const [across, down] = own.depth ? [8, 4] : [18, 11];
+      // A frame around another needs only a thin margin outside that.
+      const [across, down] = own.holdsFrame ? [8, 4] : [18, 11];
       Object.assign(own, { left: own.left - across, right: own.right + across, top: own.top - 8 });
       own.bottom += down;
     }
@@ -53,7 +63,7 @@ function frameRectangles(nodes) {
     outer.left = Math.min(outer.left, own.left);
     outer.right = Math.max(outer.right, own.right);
     outer.bottom = Math.max(outer.bottom, own.bottom);
-    outer.depth ||= isHead(nodes[index]);
+    outer.holdsFrame ||= isHead(nodes[index]);
   }
   return nodes.map((node, index) => {
     const { left, right, top, bottom } = bounds[index];
@@ -62,16 +72,18 @@ function frameRectangles(nodes) {
   });
 }
 
-// The operators that fit on a line. Views are the first to go, and those that do the main work the last.
+// Which operators a box leaves out first: the views. Those that do the main work are the last.
+function importance(operator) {
+  if (/^(reshape|permute_dims|strided_slice|broadcast_to|expand_dims|squeeze)$/.test(operator)) return 0;
+  return /conv|matmul|linear|attention|norm|softmax|pool/.test(operator) ? 2 : 1;
+}
+
+// The names of as many of a kernel's operators as fit on a line, and a count of the rest.
 function chips(node) {
-  const isView = (name) =>
-    /^(reshape|permute_dims|strided_slice|broadcast_to|expand_dims|squeeze)$/.test(name);
-  const letters = (names) => sum(names.map((name) => name.length + 3));
+  const letters = (names) => sum(names.map((name) => name.length + CHIP_EDGES));
   const shown = node.operators.length ? [...node.operators] : [node.name];
-  const rank = (name) =>
-    isView(name) ? 0 : /conv|matmul|linear|attention|norm|softmax|pool/.test(name) ? 2 : 1;
   while (shown.length > 1 && letters(shown) > CHIP_LETTERS) {
-    const ranks = shown.map(rank);
+    const ranks = shown.map(importance);
     shown.splice(ranks.lastIndexOf(Math.min(...ranks)), 1);
   }
   const hidden = node.operators.length - shown.length;
@@ -90,7 +102,8 @@ function box(node, index, level, far) {
   const height = heightOf(node);
   const style = pixels({ left: x - NODE.width / 2, top: y - height / 2, width: NODE.width, height });
   if (speed) style.background = heat(level);
-  const time = speed ? (speed.calls > 1 ? turns(speed) : duration(speed.seconds)) : entriesText(node);
+  let time = entriesText(node);
+  if (speed) time = speed.calls > 1 ? turns(speed) : duration(speed.seconds);
   return html(
     "a",
     { class: `node ${kind}`, style, title: titleOf(node), href: address("graph", index) },

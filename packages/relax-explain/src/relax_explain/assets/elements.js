@@ -1,6 +1,7 @@
 "use strict";
 // Building the page. A string given as a child always becomes text, and never markup.
 
+// An attribute that is a function listens for the event of its name. One that is null or false is left out.
 function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") element.addEventListener(name, value);
@@ -10,6 +11,7 @@ function filled(element, attributes, children) {
   return fill(element, children);
 }
 
+// Children may be nested lists. Those that are null or false are skipped, so `test && child` is a child.
 function fill(element, ...children) {
   element.replaceChildren();
   for (const child of children.flat(Infinity)) if (child || child === 0) element.append(child);
@@ -22,6 +24,7 @@ const svg = (tag, attributes = {}, ...children) =>
 const notice = (text) => html("p", { class: "notice" }, text);
 const faint = (...text) => html("span", { class: "faint" }, text);
 const caption = (...text) => html("p", { class: "faint" }, text);
+// Names such as "/encoder/layer.0/MatMul", each on its own line, which may break after a slash.
 const paths = (names) =>
   names.map((name) =>
     html(
@@ -37,6 +40,7 @@ const link = (parts, ...text) => html("a", { class: "link", href: address(...par
 const tool = (parts, text, isChosen) =>
   html("a", { class: "tool", href: address(...parts), "aria-current": `${isChosen}` }, text);
 
+// A list of [name, value], without the pairs that have no value.
 function facts(pairs) {
   const known = pairs.filter(([, value]) => value);
   return html(
@@ -46,7 +50,10 @@ function facts(pairs) {
   );
 }
 
+const KEY_STEPS = { ArrowDown: 1, ArrowUp: -1, PageDown: 10, PageUp: -10, End: Infinity, Home: -Infinity };
+
 // Make the links in `container` one stop of the Tab key, within which the arrow keys move.
+// The container gets a method `makeStop(link)`, which chooses the link that Tab comes to.
 function arrowKeys(container, selector = "a") {
   let stop = container.querySelector(selector);
   for (const item of container.querySelectorAll("a")) item.tabIndex = item === stop ? 0 : -1;
@@ -57,9 +64,7 @@ function arrowKeys(container, selector = "a") {
   };
   container.addEventListener("focusin", (event) => container.makeStop(event.target));
   container.addEventListener("keydown", (event) => {
-    const step = { ArrowDown: 1, ArrowUp: -1, PageDown: 10, PageUp: -10, End: Infinity, Home: -Infinity }[
-      event.key
-    ];
+    const step = KEY_STEPS[event.key];
     if (!step || !stop) return;
     const items = [...container.querySelectorAll(selector)];
     items[Math.max(0, Math.min(items.length - 1, items.indexOf(stop) + step))].focus();
@@ -71,6 +76,7 @@ function arrowKeys(container, selector = "a") {
 const list = (...items) => arrowKeys(html("div", { class: "list" }, items));
 const section = (title, items) => items.length > 0 && [html("h3", {}, title), list(items)];
 
+// Mark one of `elements` as the current one, for the style sheet and for screen readers.
 function choose(elements, chosen) {
   for (const element of elements) {
     if (element === chosen) element.setAttribute("aria-current", true);
@@ -97,20 +103,29 @@ function table(columns, rows, most = 100) {
   );
 }
 
-function scaled(value, step, units) {
+// Three digits of `value`, in the largest of `units` that suits it. Each is 1000 times the one before.
+function scaled(value, units) {
+  const rounded = (number) => Number(number.toPrecision(3));
   let unit = 0;
-  for (; Number(value.toPrecision(3)) >= step && unit < units.length - 1; unit++) value /= step;
-  return `${Number(value.toPrecision(3))} ${units[unit]}`;
+  while (rounded(value) >= 1000 && unit < units.length - 1) {
+    value /= 1000;
+    unit++;
+  }
+  return `${rounded(value)} ${units[unit]}`;
 }
+
+// The position that a part of an address names in `items`, or null if it names none.
+const positionIn = (items, part) => (/^\d+$/.test(part) && part < items.length ? Number(part) : null);
 
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const distinct = (values) => [...new Set(values)].filter(Boolean);
-const duration = (seconds) => scaled(seconds * 1e6, 1000, ["µs", "ms", "s"]);
-const size = (bytes) => scaled(bytes, 1000, ["B", "kB", "MB", "GB", "TB"]);
+const duration = (seconds) => scaled(seconds * 1e6, ["µs", "ms", "s"]);
+const size = (bytes) => scaled(bytes, ["B", "kB", "MB", "GB", "TB"]);
 const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
 const giga = (rate) => (rate ? (rate / 1e9).toFixed(1) : "");
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const turns = ({ calls, seconds }) => `${calls.toLocaleString("en")} × ${duration(seconds / calls)}`;
 
+// The colour for a level from 0 to 1. The square root tells the many small times apart.
 const heat = (level) => `color-mix(in oklab, var(--hot) ${100 * Math.sqrt(level)}%, var(--warm))`;
 const bar = (share, side) => `linear-gradient(to ${side}, var(--bar) ${100 * share}%, transparent 0)`;

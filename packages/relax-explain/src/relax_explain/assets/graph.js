@@ -1,20 +1,25 @@
 // The Graph tab: the drawing, with an overview to its left and the chosen box's details to its right.
 
+// The colours end below this share of the slowest calls, or one large kernel would leave all others pale.
+const HOTTEST_SHARE = 1 / 40;
+// The limits of the zoom, and the least at which the graph opens, since below that its text cannot be read.
+const ZOOM = { least: 0.1, most: 2, readable: 0.7 };
+
 class GraphView {
   constructor(data, page) {
     Object.assign(this, { data, page, zoom: null });
     const { nodes, edges } = data;
-    // The scale ends below the very slowest calls, or one large kernel would leave all others pale.
     const times = nodes.flatMap((node) => node.speed?.seconds ?? []).sort((a, b) => b - a);
-    this.slowest = times[Math.floor(times.length / 40)] || 1;
+    this.slowest = times[Math.floor(times.length * HOTTEST_SHARE)] || 1;
     const points = [...nodes.map((node) => node.at), ...edges.flatMap((edge) => edge.bends ?? [])];
-    const [x, y] = centreOf([0, 1].map((axis) => points.reduce((most, at) => Math.max(most, at[axis]), 0)));
+    const last = (axis) => points.reduce((most, at) => Math.max(most, at[axis]), 0);
+    const [x, y] = centreOf([last(0), last(1)]);
     this.width = x + NODE.width / 2 + NODE.margin;
     this.height = y + NODE.height / 2 + NODE.margin;
 
     const marked = (found) =>
       this.boxes.forEach((each, index) => each.classList.toggle("dim", found !== null && !found.has(index)));
-    // All that one search visits is one step of Back.
+    // Each result of a search replaces the one before in the history, so that Back leaves the search at once.
     const visit = (parts) => {
       page.go(["graph", ...parts], this.visited === location.hash);
       this.visited = parts.length || this.search.query.value ? location.hash : null;
@@ -23,25 +28,29 @@ class GraphView {
     this.sheet = html("div", { class: "sheet" }, (this.canvas = this.drawing()));
     const click = (event) => event.target.closest(".node, .reach") || this.clear();
     // Firefox would make what scrolls a stop of the Tab key, before the boxes.
-    const scrolling = { class: "scroll graph", tabindex: -1, scroll: () => this.track(), click };
+    const scrolling = { class: "scroll graph", tabindex: -1, scroll: () => this.moveWindow(), click };
     this.scroller = html("div", scrolling, this.sheet);
-    new ResizeObserver(() => this.track()).observe(this.scroller);
+    new ResizeObserver(() => this.moveWindow()).observe(this.scroller);
     this.details = html("aside", { "aria-label": "Details" });
     const picture = html("div", { class: "row" }, this.overview(), this.scroller);
     const left = html("div", { class: "column" }, this.tools(), picture);
     this.element = html("div", { class: "view" }, left, this.details);
   }
 
+  // How hot a box is, from 0 to 1.
   level(node) {
     return Math.min((node.speed?.seconds ?? 0) / this.slowest, 1);
   }
 
   drawing() {
     const { nodes, edges } = this.data;
-    const kindOf = (edge) => (edge.carried ? "edge carried" : edge.bends ? "edge" : "edge far");
+    const isFar = (edge) => !edge.bends && !edge.carried;
+    const kindOf = (edge) => `edge${edge.carried ? " carried" : ""}${isFar(edge) ? " far" : ""}`;
     const far = nodes.map(() => 0);
-    for (const edge of edges)
-      if (!edge.bends && !edge.carried) [edge.from, edge.to].forEach((end) => far[end]++);
+    for (const { from, to } of edges.filter(isFar)) {
+      far[from]++;
+      far[to]++;
+    }
     this.paths = edges.map((edge) =>
       svg("path", { class: kindOf(edge), d: edgePath(edge, nodes[edge.from], nodes[edge.to]) }),
     );
@@ -86,11 +95,13 @@ class GraphView {
     );
   }
 
+  // The whole graph as a narrow strip, with a bar for the time of each call. A click there scrolls to it.
   overview() {
     const bars = this.data.nodes
       .filter((node) => node.speed)
       .map((node) => {
-        const [level, height] = [this.level(node), Math.max(NODE.height, this.height / 500)];
+        const level = this.level(node);
+        const height = Math.max(NODE.height, this.height / 500); // so that a bar is about a pixel at least
         const y = centreOf(node.at)[1] - height / 2;
         return svg("rect", {
           y,
@@ -113,23 +124,26 @@ class GraphView {
     );
   }
 
-  track() {
+  // Keep the overview's rectangle on the part of the graph that is in view.
+  moveWindow() {
     this.window.setAttribute("y", this.scroller.scrollTop / (this.zoom ?? 1));
     this.window.setAttribute("height", this.scroller.clientHeight / (this.zoom ?? 1));
   }
 
+  // Scroll to a point of the drawing. With null for x, scroll only up or down.
   centre(x, y) {
     const { scroller, zoom } = this;
     if (x !== null) scroller.scrollLeft = x * zoom - scroller.clientWidth / 2;
     scroller.scrollTop = y * zoom - scroller.clientHeight / 2;
-    this.track();
+    this.moveWindow();
   }
 
+  // What is in the middle of the view stays there.
   setZoom(zoom) {
     const { scrollLeft, scrollTop, clientWidth, clientHeight } = this.scroller;
     const before = this.zoom ?? zoom;
     const x = Math.min((scrollLeft + clientWidth / 2) / before, this.width - clientWidth / 2 / before);
-    this.zoom = Math.max(0.1, Math.min(2, zoom));
+    this.zoom = Math.max(ZOOM.least, Math.min(ZOOM.most, zoom));
     this.canvas.style.transform = `scale(${this.zoom})`;
     Object.assign(
       this.sheet.style,
@@ -139,7 +153,7 @@ class GraphView {
   }
 
   start() {
-    this.setZoom(Math.max(0.7, Math.min(1, this.scroller.clientWidth / this.width)));
+    this.setZoom(Math.max(ZOOM.readable, Math.min(1, this.scroller.clientWidth / this.width)));
     const top = this.data.nodes.find((node) => node.at[1] === 0);
     if (top) this.centre(centreOf(top.at)[0], 0);
   }
@@ -161,19 +175,23 @@ class GraphView {
     this.canvas.querySelector("[tabindex='0']")?.focus({ preventScroll: true });
   }
 
+  // The address is "graph/BOX", or "graph/gone/NUMBER" for a source node that has no box.
   show(key, number) {
     const { data, search } = this;
     if (this.zoom === null) this.start();
-    const index = /^\d+$/.test(key) && key < data.nodes.length ? Number(key) : null;
-    const gone = key === "gone" && /^\d+$/.test(number) && data.gone[number];
+    const index = positionIn(data.nodes, key);
+    const gone = key === "gone" && data.gone[positionIn(data.gone, number)];
     choose(this.boxes, this.boxes[index]);
     data.edges.forEach((edge, k) =>
       this.paths[k].classList.toggle("lit", [edge.from, edge.to].includes(index)),
     );
     if (index !== null) this.reveal(index);
-    const offer = (found) => (search.query.focus(), search.offer(found));
-    const panel =
-      index !== null ? describeBox(data, index) : gone ? describeGone(data, gone) : summary(data, offer);
-    fill(this.details, panel).scrollTop = 0;
+    const offer = (found) => {
+      search.query.focus();
+      search.offer(found);
+    };
+    if (index !== null) fill(this.details, describeBox(data, index));
+    else fill(this.details, gone ? describeGone(data, gone) : summary(data, offer));
+    this.details.scrollTop = 0;
   }
 }

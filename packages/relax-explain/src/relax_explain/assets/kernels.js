@@ -1,32 +1,35 @@
 // The Kernels tab: the profile's table, above the code and the source nodes of the chosen kernel.
 
+// How many source nodes a row names. A link leads to the rest.
 const NAMED_NODES = 2;
 const SOURCES = "source nodes";
 
-// Each has its title, what it means, what it sorts by, and its text.
+// A column of numbers. `value(speed)` is what it sorts by, and `format` makes that its text.
+const column = (title, meaning, value, format = String) => ({ title, meaning, value, format });
+const CALLS = column("calls", "How often it ran in one call of the model", (s) => s.calls);
+const TIME = column("time", "Of all its calls together", (s) => s.seconds, duration);
+const SHARE = column("share", "Of the time in all kernels", (s) => s.share, percent);
 const SPEED_COLUMNS = [
-  ["calls", "How often it ran in one call of the model", (s) => s.calls, (s) => s.calls],
-  ["time", "Of all its calls together", (s) => s.seconds, (s) => duration(s.seconds)],
-  [
-    "each",
-    "Of one call, or one turn of a loop",
-    (s) => s.seconds / s.calls,
-    (s) => duration(s.seconds / s.calls),
-  ],
-  ["share", "Of the time in all kernels", (s) => s.share, (s) => percent(s.share)],
-  ["GFLOP/s", "Operations in a second", (s) => s.flops_per_second, (s) => giga(s.flops_per_second)],
-  ["GB/s", "Bytes read and written in a second", (s) => s.bytes_per_second, (s) => giga(s.bytes_per_second)],
+  CALLS,
+  TIME,
+  column("each", "Of one call, or one turn of a loop", (s) => s.seconds / s.calls, duration),
+  SHARE,
+  column("GFLOP/s", "Operations in a second", (s) => s.flops_per_second, giga),
+  column("GB/s", "Bytes read and written in a second", (s) => s.bytes_per_second, giga),
 ];
+const boundName = (byMemory) => (byMemory ? "memory" : "arithmetic");
 const LIMIT_COLUMNS = [
-  [
-    "of limit",
-    "The share of this machine's limit that it reaches",
-    (s) => s.limit,
-    (s) => s.bound && percent(s.limit),
-  ],
-  ["bound by", "The limit that is the lower for it", (s) => s.bound === "memory", (s) => s.bound],
-  ["lost", "The time that it would save at that limit", (s) => s.lost, (s) => s.bound && duration(s.lost)],
+  column("of limit", "The share of this machine's limit that it reaches", (s) => s.limit, percent),
+  column("bound by", "The limit that is the lower for it", (s) => s.bound && s.bound === "memory", boundName),
+  column("lost", "The time that it would save at that limit", (s) => s.lost, duration),
 ];
+
+function numberCell(column, speed) {
+  if (!speed) return html("td", {}, column === CALLS && 0); // the kernel did not run
+  const value = column.value(speed) ?? null;
+  const style = column === SHARE ? { background: bar(value, "left") } : {};
+  return html("td", { style }, value !== null && column.format(value));
+}
 
 class KernelsView {
   constructor(data, page) {
@@ -38,8 +41,8 @@ class KernelsView {
     });
     this.rows = new Map(this.kernels.map((kernel) => [kernel, this.row(kernel)]));
     this.body = arrowKeys(html("tbody", {}, [...this.rows.values()]), "a.name");
-    this.heads = this.columns.map(([text, title], column) =>
-      html("th", {}, html("button", { title, click: () => this.sort(column) }, text)),
+    this.heads = this.columns.map((column) =>
+      html("th", {}, html("button", { title: column.meaning, click: () => this.sort(column) }, column.title)),
     );
     const texts = (...titles) => titles.map((title) => html("th", { class: "text" }, title));
     const numbers = data.profile ? this.heads : html("th", {}, "calls");
@@ -51,7 +54,7 @@ class KernelsView {
     );
     this.code = html("div", { class: "column" });
     this.element = html("div", { class: "column" }, totals, this.limitNote(), this.code);
-    if (data.profile) this.sort(1);
+    if (data.profile) this.sort(TIME);
   }
 
   limitNote() {
@@ -68,10 +71,7 @@ class KernelsView {
   }
 
   row({ name, speed, callers, nodes, precision, instruction }) {
-    const numbers = this.columns.map(([title, , , text]) => {
-      const style = title === "share" && speed ? { background: bar(speed.share, "left") } : {};
-      return html("td", { style }, speed ? text(speed) : title === "calls" && 0);
-    });
+    const numbers = this.columns.map((column) => numberCell(column, speed));
     const rest = nodes.length - NAMED_NODES;
     const click = (event) => event.target.closest("a") || this.page.go(["kernels", name]);
     return html(
@@ -95,9 +95,9 @@ class KernelsView {
   }
 
   sort(column) {
-    const value = ({ speed }) => (speed ? Number(this.columns[column][2](speed) ?? 0) : -1);
+    const value = ({ speed }) => (speed ? Number(column.value(speed) ?? 0) : -1);
     this.heads.forEach((head, index) =>
-      head.setAttribute("aria-sort", index === column ? "descending" : "none"),
+      head.setAttribute("aria-sort", this.columns[index] === column ? "descending" : "none"),
     );
     fill(
       this.body,
@@ -106,12 +106,12 @@ class KernelsView {
   }
 
   focus() {
-    (
-      this.code.querySelector(".tool[aria-current=true]") ?? this.body.querySelector("[tabindex='0']")
-    )?.focus();
+    const chosenForm = this.code.querySelector(".tool[aria-current=true]");
+    (chosenForm ?? this.body.querySelector("[tabindex='0']"))?.focus();
   }
 
-  // Calls of one kernel may be scheduled differently, so the code is that of one `caller`.
+  // The address is "kernels/NAME/FORM/CALLER". Calls of one kernel may be scheduled differently, so the code
+  // is that of one caller, a box of the graph.
   show(name, form = this.form, caller = null) {
     const kernel = this.kernels.find((each) => each.name === name) ?? this.kernels[0];
     if (!kernel) return fill(this.code, notice("This program calls no kernel."));

@@ -1,6 +1,7 @@
 // Unpacking the data, the tabs, and the address. A view is built when it is first shown.
 // Whatever is chosen goes into the address first and is shown from there, so Back and reload need no code.
 
+// A view has an `element`, `show(...parts)` for the rest of its address, and `focus()` for the keyboard.
 const VIEWS = { graph: GraphView, kernels: KernelsView, passes: PassesView, memory: MemoryView };
 
 class Page {
@@ -39,7 +40,8 @@ class Page {
   }
 
   show() {
-    const decoded = (part) => new URLSearchParams(`part=${part}`).get("part"); // never throws
+    // Unlike decodeURIComponent, this does not throw on a link that was cut short.
+    const decoded = (part) => new URLSearchParams(`part=${part}`).get("part");
     const [first, ...parts] = location.hash.slice(1).split("/").map(decoded);
     const name = Object.hasOwn(VIEWS, first) ? first : "graph";
     for (const [other, tab] of Object.entries(this.tabs)) tab.setAttribute("aria-selected", other === name);
@@ -48,7 +50,7 @@ class Page {
       this.views[name] = new VIEWS[name](this.data, this);
       this.main.append(this.views[name].element);
     }
-    this.tabs[name].href = address(name, ...parts);
+    this.tabs[name].href = address(name, ...parts); // coming back to a tab shows what was chosen in it
     this.views[name].show(...parts);
     return this.views[name];
   }
@@ -68,9 +70,8 @@ class Page {
 }
 
 async function unpack() {
-  const bytes = Uint8Array.from(atob(document.getElementById("data").textContent), (letter) =>
-    letter.charCodeAt(0),
-  );
+  const packed = atob(document.getElementById("data").textContent);
+  const bytes = Uint8Array.from(packed, (letter) => letter.charCodeAt(0));
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 

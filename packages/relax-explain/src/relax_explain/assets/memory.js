@@ -3,7 +3,7 @@
 // From the bottom of the chart up.
 const TENSOR_KINDS = ["input", "state", "output", "intermediate", "workspace"];
 
-// Round values for an axis, of which the last is at least `most`.
+// Round values for an axis, in at most five steps from 0 to at least `most`.
 function ticks(most) {
   const power = 10 ** Math.floor(Math.log10(Math.max(most, 4) / 4));
   const step = [1, 2, 5, 10].map((factor) => factor * power).find((each) => 5 * each >= most);
@@ -63,6 +63,7 @@ class MemoryView {
     this.page.go(["memory", this.calls[call].node], replace);
   }
 
+  // How far across the chart the middle of a call lies.
   across(call) {
     return `${(100 * (call + 0.5)) / this.calls.length}%`;
   }
@@ -72,6 +73,7 @@ class MemoryView {
     const levels = ticks(peak.bytes);
     // Browsers draw in single precision, so the chart is a fixed number of units high, not one for each byte.
     const y = (bytes) => 100 * (1 - bytes / levels.at(-1));
+    // Each area reaches from 0 to the top of its kind, so they are drawn from the highest down.
     let heights = calls.map(() => 0);
     const areas = TENSOR_KINDS.filter((kind) => totals[kind]).map((kind) => {
       heights = heights.map((below, call) => below + totals[kind][call]);
@@ -82,9 +84,8 @@ class MemoryView {
     });
     const click = (event) => {
       const { left, width } = event.currentTarget.getBoundingClientRect();
-      this.go(
-        Math.max(0, Math.min(calls.length - 1, Math.floor(((event.clientX - left) / width) * calls.length))),
-      );
+      const call = Math.floor(((event.clientX - left) / width) * calls.length);
+      this.go(Math.max(0, Math.min(calls.length - 1, call)));
     };
     const side = peak.call < calls.length / 2 ? "peak" : "peak late";
     this.cursor = html("div", { class: "cursor" });
@@ -122,9 +123,9 @@ class MemoryView {
   // The last source node of a kernel is the one whose result it stores.
   sourceOf(index, kind) {
     const node = this.data.nodes[index];
-    return node
-      ? link(["graph", index], (kind !== "workspace" && node.nodes.at(-1)) || node.name)
-      : "the host";
+    if (!node) return "the host";
+    const sourceNode = kind === "workspace" ? null : node.nodes.at(-1);
+    return link(["graph", index], sourceNode || node.name);
   }
 
   weightsTable() {
@@ -171,6 +172,7 @@ class MemoryView {
     this.slider?.focus({ preventScroll: true });
   }
 
+  // The address is "memory/BOX". Without a box, the peak is shown.
   show(key) {
     if (!this.calls.length) return;
     const asked = this.calls.findIndex(({ node }) => `${node}` === key);

@@ -18,9 +18,8 @@ class PassesView {
     const times = passes.map((pass) => pass.seconds);
     this.entries = passes.map((pass, index) => this.entry(pass, index, Math.max(...times)));
     this.list = list(this.entries);
-    this.orders = ["in order", "by time"].map((text, byTime) =>
-      html("button", { class: "tool", click: () => this.sort(byTime) }, text),
-    );
+    const order = (text, byTime) => html("button", { class: "tool", click: () => this.sort(byTime) }, text);
+    this.orders = [order("in order", false), order("by time", true)];
     const total = html("b", { class: "grow total" }, `${duration(sum(times))} in all`);
     const side = html(
       "aside",
@@ -30,7 +29,7 @@ class PassesView {
     );
     this.text = html("div", { class: "column" });
     this.element = html("div", { class: "view" }, side, this.text);
-    this.sort(0);
+    this.sort(false);
   }
 
   entry({ name, lines, added, removed, seconds }, index, longest) {
@@ -46,20 +45,18 @@ class PassesView {
   }
 
   sort(byTime) {
-    const order = [...this.passes.keys()].sort(
-      (a, b) => byTime * (this.passes[b].seconds - this.passes[a].seconds),
-    );
-    choose(this.orders, this.orders[byTime]);
-    fill(
-      this.list,
-      order.map((index) => this.entries[index]),
-    );
+    const order = [...this.passes.keys()];
+    if (byTime) order.sort((a, b) => this.passes[b].seconds - this.passes[a].seconds);
+    const entries = order.map((index) => this.entries[index]);
+    choose(this.orders, this.orders[byTime ? 1 : 0]);
+    fill(this.list, entries);
   }
 
   focus() {
     this.list?.querySelector("[tabindex='0']").focus();
   }
 
+  // The change that a stage made, or with `whole`, the program after it.
   program(lines, whole) {
     if (!whole) return diff(lines, this.typed);
     const kept = lines
@@ -68,9 +65,10 @@ class PassesView {
     return html("pre", {}, kept.join("\n"));
   }
 
+  // The address is "passes/STAGE", with "/result" for the whole program.
   show(key, mode) {
     if (!this.passes.length) return;
-    const index = /^\d+$/.test(key) && key < this.passes.length ? Number(key) : 0;
+    const index = positionIn(this.passes, key) ?? 0;
     const { name, lines } = this.passes[index];
     const whole = mode === "result";
     choose(this.entries, this.entries[index]);

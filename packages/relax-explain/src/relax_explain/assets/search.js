@@ -1,31 +1,39 @@
 // The search box. A result is the rest of an address in the graph: [box], or ["gone", source node].
 
-// 0 for the very name, 1 but for case, 2 for whole words ("fc1" in "/fc1/Gemm", not in "fc10"), 3 for any part.
+// How closely a name matches, the best first. "fc1" is a whole word of "/fc1/Gemm", but only a part of "fc10".
+const MATCH = { exact: 0, butForCase: 1, wholeWords: 2, part: 3, none: 4 };
+// Among equally close matches. A source node may be in several boxes, as a convolution is in its padding too.
+const RANK = { mainBox: 0, kernelOrOperator: 1, otherBox: 2, gone: 3 };
+
 function closeness(name, query) {
   const [text, wanted] = [name.toLowerCase(), query.toLowerCase()];
-  if (text === wanted) return name === query ? 0 : 1;
+  if (text === wanted) return name === query ? MATCH.exact : MATCH.butForCase;
   const isLetter = (at) => /[\p{L}\p{N}]/u.test(text[at] ?? "");
-  let best = Infinity;
   for (let at = text.indexOf(wanted); at >= 0; at = text.indexOf(wanted, at + 1))
-    best = Math.min(best, isLetter(at - 1) || isLetter(at + wanted.length) ? 3 : 2);
-  return best;
+    if (!isLetter(at - 1) && !isLetter(at + wanted.length)) return MATCH.wholeWords;
+  return text.includes(wanted) ? MATCH.part : MATCH.none;
+}
+
+// All the names that can be found, each with its result and its rank.
+function searchEntries(nodes, gone) {
+  const mostEffort = new Map();
+  for (const node of nodes)
+    for (const name of node.nodes) mostEffort.set(name, Math.max(mostEffort.get(name) ?? 0, node.effort));
+  const entries = [];
+  nodes.forEach((node, index) => {
+    const add = (name, rank) => entries.push({ name, parts: [index], rank });
+    for (const name of node.nodes) add(name, node.effort < mostEffort.get(name) ? RANK.otherBox : RANK.mainBox);
+    for (const name of [node.name, ...(node.operators ?? [])]) add(name, RANK.kernelOrOperator);
+  });
+  gone.forEach(({ name }, index) => entries.push({ name, parts: ["gone", index], rank: RANK.gone }));
+  return entries;
 }
 
 class Search {
   // `marked` is told the boxes that were found, or null for no search. `visit` is told the result to show.
   constructor({ nodes, gone }, marked, visit) {
     Object.assign(this, { marked, visit, found: [], cursor: -1 });
-    // A source node may be in several boxes, as a convolution is in its padding too. The main one comes first.
-    const effort = new Map();
-    for (const node of nodes)
-      for (const name of node.nodes) effort.set(name, Math.max(effort.get(name) ?? 0, node.effort));
-    this.entries = [
-      ...nodes.flatMap((node, index) => [
-        ...node.nodes.map((name) => ({ name, parts: [index], rank: node.effort < effort.get(name) ? 2 : 0 })),
-        ...[node.name, ...(node.operators ?? [])].map((name) => ({ name, parts: [index], rank: 1 })),
-      ]),
-      ...gone.map(({ name }, index) => ({ name, parts: ["gone", index], rank: 3 })),
-    ];
+    this.entries = searchEntries(nodes, gone);
     const label = "Find a source node, operator or kernel";
     this.query = html("input", {
       type: "search",
@@ -41,9 +49,10 @@ class Search {
     if (!text) return this.offer(null);
     const matches = this.entries
       .map((entry) => ({ ...entry, closeness: closeness(entry.name, text) }))
-      .filter((entry) => entry.closeness < Infinity)
+      .filter((entry) => entry.closeness !== MATCH.none)
       .sort((a, b) => a.closeness - b.closeness || a.rank - b.rank);
-    return this.offer([...new Map(matches.map(({ parts }) => [`${parts}`, parts])).values()]);
+    const eachOnce = new Map(matches.map(({ parts }) => [`${parts}`, parts]));
+    return this.offer([...eachOnce.values()]);
   }
 
   // Show the first of `found`. Enter steps through the others.
