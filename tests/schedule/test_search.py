@@ -13,6 +13,7 @@ from relax.driver.records import Choice
 from relax.errors import ModelError
 from relax_schedule import measuring
 from relax_schedule.search import Search
+from relax_target_cuda.schedule.spaces import search_spaces as gpu_search_spaces
 from relax_target_llvm.machine import describe
 from relax_target_llvm.schedule.spaces import search_spaces
 from tests.schedule.kernels import matmul, normal
@@ -63,6 +64,45 @@ def test_each_default_space_keeps_the_result():
         np.testing.assert_allclose(
             relax.compile(func.with_attr("schedule", lines))(X, Y), DISTANCES, rtol=1e-5
         )
+
+
+def stencil():
+    h, r, s = te.var("h"), te.reduce_axis(3), te.reduce_axis(2)
+    a = te.placeholder((h + 2, 5), name="a")
+    out = te.compute((h, 4), lambda i, j: te.max(a[i + r, j + s], axis=[r, s]) * a[i, j])
+    windows = np.lib.stride_tricks.sliding_window_view(Y, (3, 2))
+    return te.create_prim_func([a, out]), [Y], windows.max((2, 3)) * Y[:-2, :-1]
+
+
+def row_sums():
+    a, k = te.placeholder((37, 5), name="a"), te.reduce_axis(5)
+    return te.create_prim_func([a, te.compute((37,), lambda i: te.sum(a[i, k], axis=k))]), [Y], Y.sum(1)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.parametrize(
+    ("case", "count"),
+    [
+        (lambda: (distances(), [X, Y], DISTANCES), 2),
+        pytest.param(stencil, 1, marks=pytest.mark.slow),
+        pytest.param(row_sums, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_each_default_space_of_the_gpu_keeps_the_result(case, count, seed, emulator):
+    func, inputs, expected = case()
+    spaces = gpu_search_spaces(func)
+    assert len(spaces) == count
+    for space in spaces:
+        scheduled = func.with_attr("schedule", Search(func, [space], seed).propose().lines)
+        np.testing.assert_allclose(relax.compile(scheduled, emulator.target)(*inputs), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_tuning_on_the_gpu_searches_formulas_but_not_products(emulator):
+    record = relax.tune(distances(), {"a": X, "b": Y}, target=emulator.target, budget=3)
+    model = relax.compile(distances(), emulator.target, tuning=record)
+    np.testing.assert_allclose(model(X, Y), DISTANCES, rtol=1e-5)
+    assert not gpu_search_spaces(te.create_prim_func(matmul(8, 8, 8)))
 
 
 def sampling(seed):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,7 @@ from relax_target_cuda.runtime.program import NARROW_LIMIT
 from relax_target_cuda.runtime.runner import CUDARunner
 from relax_target_cuda.schedule.choice import schedule, transposed_weights
 from relax_target_cuda.schedule.plan import Packed
+from relax_target_cuda.schedule.spaces import search_spaces
 from relax_target_cuda.statements import VECTOR_BYTES, Phase, Scheduled
 
 
@@ -113,6 +114,9 @@ class CUDABackend(Backend):
             else:
                 passed.append(constants[source] if source in transposed else source)
         return Launch(kernel.number, passed, kernel.scalars, kernel.workspace)
+
+    def search_spaces(self, func: te.PrimFunc) -> Sequence[Sequence[str]]:
+        return search_spaces(func)
 
     def _pack(self, packed: Packed, constants: Mapping[int, Array]) -> Array:
         """The array of `packed`. It is made once for all the kernels that pack the same constants alike."""
