@@ -127,6 +127,7 @@ def test_the_vm_keeps_and_repeats_calls():
         ("script.relax.call_builtin_with_ctx", "register_func"),
         ("tir.call_extern", "register_func"),
         ("transform.LiftTransformParams", "BindParams"),
+        ("te.comm_reducer", "te.sum"),
     ],
 )
 def test_what_is_left_out_says_what_to_write(path, advice):

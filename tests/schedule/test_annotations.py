@@ -180,7 +180,7 @@ def test_plain_blocks_get_the_built_in_schedules_and_fusion():
         return [entry["schedule"] for entry in model.exe.code.meta["kernels"]]
 
     sch = tir.Schedule(product)
-    sch.parallel(sch.get_loops("product")[0])
+    sch.parallel(sch.get_loops("product")[1])
     assert schedules(product) == ["contraction"]
     assert schedules(sch.mod["main"]) == ["user", "rows"]
 

@@ -150,6 +150,71 @@ def test_a_refused_step_changes_nothing(step, message):
     assert sch.script() == before
 
 
+def test_steps_as_tvm_prints_them():
+    sch, inputs, expected = scheduled(dense)
+    root = sch.get_sblock(name="root", func_name="main")
+    product, last = sch.get_child_blocks(root)
+    assert [sch.get(block).name_hint for block in (product, *sch.get_output_blocks(root))] == ["C", "D"]
+    i, j, k = sch.get_loops(block=product)
+    jo, ji = sch.split(loop=j, factors=[None, 8], preserve_unit_iters=True, disable_predication=False)
+    sch.reorder(k, ji)
+    outer = sch.fuse(i, jo, preserve_unit_iters=True)
+    copy = sch.cache_read(product, read_buffer_index=1, storage_scope="shared.dyn", consumer_blocks=[product])
+    sch.compute_at(block=copy, loop=outer, preserve_unit_loops=True, index=-1)
+    sch.reverse_compute_at(block=last, loop=outer, index=-1)
+    sch.vectorize(ji)
+    before, other = sch.script(), sch.copy()
+    other.decompose_reduction("C", other.get_loops("C")[1])
+    other.vectorize(other.get_loops("C_init")[-1])
+    other.parallel(first := other.get_loops("C_update")[0])
+    assert [block.name for block in other.get_child_blocks(first)] == ["B_shared.dyn", "C_init", "C", "D"]
+    assert sch.script() == before != other.script()
+    np.testing.assert_allclose(relax.compile(other.mod)(*inputs), expected, atol=1e-5)
+
+
+def test_loops_are_found_as_a_script_wrote_them():
+    func = from_source("""
+@T.prim_func
+def main(A: T.Buffer((6, 5), "float32"), B: T.Buffer((5, 9), "float32"), C: T.Buffer((1, 6, 9), "float32")):
+    for j, u, k, i in T.grid(9, 1, 5, 6):
+        with T.block("product"):
+            vi, vj, vu, vk = T.axis.remap("SSRR", [i, j, u, k])
+            with T.init():
+                C[0, vi, vj] = T.float32(0)
+            C[0, vi, vj] = C[0, vi, vj] + A[vi, vk + vu] * B[vk, vj]
+""")
+    sch, other = tir.Schedule(func), tir.Schedule(func)
+    j, u, k, i = sch.get_loops("product")
+    assert [loop.extent for loop in (j, u, k, i)] == [9, 1, 5, 6] and not sch.mod["main"].schedule
+    sch.unroll(sch.fuse(u, k))
+    sch.vectorize(i)
+    sch.trace.apply_to_schedule(other)
+    assert other.script() == sch.script() == tir.Schedule(from_source(sch.mod.script())).script()
+    x, w = normal(6, 5), normal(5, 9)
+    np.testing.assert_allclose(relax.compile(sch.mod)(x, w)[0], x @ w, atol=1e-5)
+
+
+def test_a_reduction_over_one_term_still_has_its_loop():
+    sch = tir.Schedule(te.create_prim_func(matmul(3, 20, 1)))
+    _, j, k = sch.get_loops("C")
+    sch.reorder(k, j)
+    sch.vectorize(sch.split(j, [None, tir.IntImm("int64", 8)])[1])
+    x, w = normal(3, 1), normal(1, 20)
+    np.testing.assert_allclose(relax.compile(sch.mod)(x, w), x @ w, atol=1e-6)
+
+
+def test_partial_sums_are_combined_in_the_loop_that_finishes_them():
+    sch = tir.Schedule(te.create_prim_func(matmul(te.var("n"), 7, 23)))
+    _, j, k = sch.get_loops("C")
+    _, lanes = sch.split(k, [None, 4])
+    sch.rfactor(lanes, -1)
+    sch.reverse_compute_at("C", j)
+    sch.vectorize(lanes)
+    assert 'C_rf = T.alloc_local((1, 1, 4), "float32")' in sch.script()
+    x, w = normal(5, 23), normal(23, 7)
+    np.testing.assert_allclose(relax.compile(sch.mod)(x, w), x @ w, atol=1e-5)
+
+
 def test_a_loop_that_was_split_is_gone():
     sch, _, _ = scheduled(dense)
     sch.split(i := sch.get_loops("C")[0], [None, 2])
@@ -203,3 +268,8 @@ def test_a_scheduled_kernel_of_a_module_has_a_gradient_and_takes_weights():
     np.testing.assert_allclose(value.numpy(), (data @ w).sum(), rtol=1e-4)
     np.testing.assert_allclose(gradient.numpy(), np.tile(w.sum(1), (4, 1)), atol=1e-5)
     assert "user" in [entry["schedule"] for entry in exe.code.meta["kernels"]]
+
+
+def test_calling_a_built_kernel_as_in_tvm_says_what_to_write():
+    with pytest.raises(relax.errors.UnsupportedError, match=r"out = relax.compile\(mod\['main'\]\)"):
+        relax.build(scheduled(dense)[0].mod, "numpy")["main"]

@@ -34,7 +34,13 @@ _ADVICE = {
     "leave the step out, and say what is wanted with split, unroll, cache_read or cache_write": """
         annotate unannotate blockize storage_align set_scope pad_einsum reindex add_unit_loop rolling_buffer
     """,
-    "find each block by its name with get_block": "get_child_blocks get_output_blocks",
+    "write it with te.sum, te.prod, te.max and te.min, or as the loops of a T.prim_func": """
+        comm_reducer CommReducer scan extern_primfunc
+    """,
+    "bind a loop with the name of the axis, as in sch.bind(loop, 'threadIdx.x')": "thread_axis",
+    "leave it out, since Gradient differentiates every operator as it is": "DecomposeOpsForTraining",
+    "leave it out, since print_ needs no effect and all layers are inlined": "IOEffect SubroutineMixin",
+    "change the bindings with a PyExprMutator, or with relax.dpl.rewrite_bindings": "DataflowBlockRewrite",
     "choose the loop for compute_at yourself": "sample_compute_location",
     "give tensorize the name of one of the target's matrix instructions": "TensorIntrin",
     "replace the call with LegalizeOps(customize_legalize_map)": "AlterOpImpl SplitCallTIRByPattern",

@@ -2,49 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import numpy as np
 
 from relax import ir, sym, te, tir
 from relax.errors import ScheduleError
 from relax.plugins import refuse_left_out, suggestion
-from relax_schedule import block_steps, loop_steps
-from relax_schedule.trace import Name, Sample, Step, Trace
-from relax_schedule.tree import Block, Loop, Tree, walk
+from relax_schedule import block_steps, loop_steps, sampling
+from relax_schedule.trace import Recorder, Sample, Trace
+from relax_schedule.tree import Block, Loop, Root, Tree, blocks_in, walk
 from relax_schedule.writing import as_loops
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
-_PREFIXES = {Block: "b", Loop: "l", Sample: "v"}
-_LARGEST_SYMBOLIC_TILE = 64
-"""The largest factor that is drawn for a loop of unknown length, where no limit is given."""
-
-
-@dataclass
-class _Kernel:
-    tree: Tree
-    steps: list[Step] = field(default_factory=list)
-    names: dict[Block | Loop | Sample, Name] = field(default_factory=dict)
-
-    def spelled(self, arg: Any) -> Any:
-        if isinstance(arg, list | tuple):
-            return list(map(self.spelled, arg))
-        return self.names[arg] if isinstance(arg, Block | Loop | Sample) else arg
-
-    def record(self, method: str, args: Sequence[Any], result: Any, decision: Any = None) -> None:
-        spelled, first = tuple(self.spelled(args)), sum(len(step.results) for step in self.steps)
-        results = result if isinstance(result, list) else [] if result is None else [result]
-        names = [Name(f"{_PREFIXES[type(each)]}{first + at}") for at, each in enumerate(results)]
-        self.names.update(zip(results, names))
-        self.steps.append(Step(tuple(names), method, spelled, decision))
 
 
 def _step(records_itself: bool = False) -> Callable[[_Method], _Method]:
-    """Makes a method a step: its errors name it, and the trace gets it with all its arguments."""
+    """Makes a method of `Schedule` a step.
+
+    Its arguments `block`, `loop` and `loops` are checked, and a block's name is looked up. Errors name it.
+    The trace gets it with its positional arguments, unless it `records_itself` because it must change those
+    first. Keyword-only arguments are TVM's hints, which change nothing and so are not recorded.
+    """
 
     def decorate(method: _Method) -> _Method:
         signature = inspect.signature(method)
@@ -53,23 +37,31 @@ def _step(records_itself: bool = False) -> Callable[[_Method], _Method]:
         def step(self: Schedule, *args: Any, **options: Any) -> Any:
             bound = signature.bind(self, *args, **options)
             bound.apply_defaults()
-            for name, value in bound.arguments.items():
-                if name in ("block", "loop", "loops"):
-                    kind = Block if name == "block" else Loop
-                    found = self._found(method.__name__, kind, value if name == "loops" else [value])
-                    bound.arguments[name] = found if name == "loops" else found[0]
+            name, arguments = method.__name__, bound.arguments
             try:
+                for key, kind in ("block", Block), ("loop", Loop):
+                    if key in arguments:
+                        (arguments[key],) = self._checked(kind, [arguments[key]])
+                if "loops" in arguments:
+                    arguments["loops"] = self._checked(Loop, arguments["loops"])
                 result = method(*bound.args, **bound.kwargs)
             except ScheduleError as error:
-                raise ScheduleError(f"{method.__name__}: {error}") from None
+                raise ScheduleError(f"{name}: {error}") from None
             if not records_itself:
-                self._kernel.record(method.__name__, bound.args[1:], result)
+                self._record(name, bound.args[1:], result)
             return result
 
         step.is_step = True  # type: ignore[attr-defined]
         return cast(_Method, step)
 
     return decorate
+
+
+def _as_number(factor: Any) -> Any:
+    """An integer of numpy's or of a kernel as a plain one, which a trace can hold."""
+    if isinstance(factor, tir.Const):
+        return factor.value
+    return int(factor) if isinstance(factor, np.integer) else factor
 
 
 class Schedule:
@@ -85,8 +77,11 @@ class Schedule:
             raise TypeError(f"Schedule has no argument '{unknown.pop()}'")
         self._mod = ir.IRModule({"main": mod}) if isinstance(mod, te.PrimFunc) else mod
         self._funcs = {name: f for name, f in self._mod.functions.items() if isinstance(f, te.PrimFunc)}
-        self._random, self._kernels = random.Random(seed), dict[str, _Kernel]()
+        self._random = random.Random(seed)
+        self._kernels: dict[str, tuple[Tree, Recorder]] = {}
+        """For each kernel that has been worked on, its loops and the steps that made them."""
         self._name: str | None = None
+        """The kernel that is being worked on."""
         if len(self._funcs) == 1 or "main" in self._funcs:
             self.work_on("main" if "main" in self._funcs else next(iter(self._funcs)))
 
@@ -100,59 +95,82 @@ class Schedule:
         """Choose the kernel in which `get_block` looks."""
         if func_name not in self._funcs:
             raise ScheduleError(f"the module has no kernel '{func_name}'. It has: {', '.join(self._funcs)}")
-        func, is_new = self._funcs[func_name], func_name not in self._kernels
-        if is_new:
-            self._kernels[func_name] = _Kernel(Tree(func))
-        self._name = func_name
-        if is_new:
+        self._name, func = func_name, self._funcs[func_name]
+        if func_name in self._kernels:
+            return
+        self._kernels[func_name] = Tree(func), Recorder()
+        if func.schedule:
             Trace.from_lines(func.schedule).apply_to_schedule(self)
+            return
+        # The trace gets the order of the source's loops too, since a printed or compiled kernel has lost it.
+        last_writers = {block.name: position for position, block in enumerate(self._tree.made)}
+        for name in filter(last_writers.__contains__, func.loop_orders):
+            with contextlib.suppress(ScheduleError):  # the formula was simplified, and has other axes
+                self.start_loops(last_writers[name], func.loop_orders[name])
 
-    @property
-    def _kernel(self) -> _Kernel:
+    def _kernel(self) -> tuple[Tree, Recorder]:
         if self._name is None:
             raise ScheduleError(f"choose a kernel with work_on. The module has: {', '.join(self._funcs)}")
         return self._kernels[self._name]
 
     @property
     def _tree(self) -> Tree:
-        return self._kernel.tree
+        return self._kernel()[0]
 
-    def _found(self, step: str, kind: type, given: Sequence[Any]) -> tuple[Any, ...]:
-        """`given`, which must be blocks or loops that still exist. Their kernel becomes the present one."""
-        nodes = tuple(self.get_block(x) if kind is Block and isinstance(x, str) else x for x in given)
+    def _record(self, method: str, args: Sequence[Any], result: Any, decision: Any = None) -> None:
+        self._kernel()[1].record(method, args, result, decision)
+
+    def _checked(self, kind: type, given: Sequence[Any]) -> tuple[Any, ...]:
+        """`given`, which must be of this `kind` and still exist. Work goes on in their kernel."""
+        nodes = tuple(self.get_block(x) if kind is not Loop and isinstance(x, str) else x for x in given)
         for node in nodes:
             if not isinstance(node, kind):
-                raise ScheduleError(f"{step}: it needs a {kind.__name__.lower()}, not {node!r}")
-        self._name = next((n for n, k in self._kernels.items() if k.names.keys() & nodes[:1]), self._name)
-        for node in set(nodes).difference(walk(self._tree.roots)):
-            raise ScheduleError(f"{step}: {node} was replaced by an earlier step, or is another kernel's")
+                raise ScheduleError(f"it needs a {kind.__name__.lower()}, not {node!r}")
+        for name, (_, recorder) in self._kernels.items():
+            if nodes and nodes[0] in recorder.names:
+                self._name = name
+        present = {self._tree.root, *walk(self._tree.roots)}
+        for node in nodes:
+            if node not in present:
+                raise ScheduleError(f"{node} was replaced by an earlier step, or is another kernel's")
         return nodes
 
     @property
     def trace(self) -> Trace:
         """The steps so far, which print as Python and can be applied to another schedule."""
-        return Trace(tuple(self._kernel.steps))
+        return Trace(tuple(self._kernel()[1].steps))
 
     @property
     def mod(self) -> ir.IRModule:
         """The module, in which each scheduled kernel carries its trace. A lone kernel is called "main"."""
-        scheduled = {
-            name: kernel.tree.func.with_attr("schedule", Trace(tuple(kernel.steps)).as_python())
-            for name, kernel in self._kernels.items()
-            if any(not step.method.startswith("get_") for step in kernel.steps)
-        }
-        return self._mod.with_functions({**self._mod.functions, **scheduled})
+        functions = dict(self._mod.functions)
+        for name, (tree, recorder) in self._kernels.items():
+            # A kernel that was only looked at keeps its built-in schedule.
+            if any(not step.method.startswith(("get_", "start_loops")) for step in recorder.steps):
+                functions[name] = tree.func.with_attr("schedule", Trace(tuple(recorder.steps)).as_python())
+        return self._mod.with_functions(functions)
+
+    def seed(self, seed: int) -> None:
+        """Seed the steps that sample from here on."""
+        self._random.seed(seed)
+
+    def copy(self) -> Schedule:
+        """A schedule that has taken the same steps, and goes on by itself with its own blocks and loops."""
+        other = Schedule(self.mod, seed=self._random.getrandbits(32))
+        if self._name is not None:
+            other.work_on(self._name)
+        return other
 
     def script(self) -> str:
-        """The loops of the present kernel."""
+        """The loops of the kernel that is being worked on."""
         return lowered(self._tree.func.with_attr("schedule", self.trace.as_python())).script()
 
     def show(self) -> None:
-        """Print the loops of the present kernel."""
+        """Print those loops."""
         print(self.script())
 
     def get(self, handle: Block | Loop | Sample) -> Any:
-        """The value of a sample. A loop is returned as it is, and has an `extent`."""
+        """The value of a sample. A block or a loop is returned as it is, and a loop has an `extent`."""
         return handle.value if isinstance(handle, Sample) else handle
 
     @_step(records_itself=True)
@@ -161,31 +179,44 @@ class Schedule:
         if func_name is not None:
             self.work_on(func_name)
         tree = self._tree
-        named: dict[str | int, Block] = {block.name: block for block in tree.made}
-        for buffer in dict.fromkeys(tree.func.blocks.values()):
-            # Of the blocks that write one buffer, the first ones may have become part of a later formula.
-            labels = [label for label, written in tree.func.blocks.items() if written == buffer]
-            stages = [block for block in tree.made if block.name == buffer]
-            named |= zip(labels[::-1], [*stages[::-1], *stages[:1] * len(labels)])
-        present = {key: block for key, block in named.items() if block in tree.blocks()}
-        block = dict(enumerate(tree.made)).get(name) if isinstance(name, int) else present.get(name)
-        if block is None or block not in tree.blocks():
-            known = list(map(str, present))
-            raise ScheduleError(
-                f"there is no {name!r}{suggestion(str(name), known) or '.'} Known: {', '.join(known)}"
-            )
-        twins = [at for at, other in enumerate(tree.made) if other.name == name and other in tree.blocks()]
-        if len(twins) > 1 and name not in tree.func.blocks:
-            raise ScheduleError(f"several blocks are called {name!r}; ask for one by its position: {twins}")
-        self._kernel.record("get_block", [tree.made.index(block)], block)
+        if name == "root" and all(block.name != name for block in tree.made):
+            self._record("get_block", [name], tree.root)
+            return cast(Block, tree.root)  # only the two steps that list blocks take it
+        block = tree.find(name)
+        # A trace holds positions and no names, since kernels that differ only in names are compiled once.
+        self._record("get_block", [tree.made.index(block)], block)
         return block
 
     get_sblock = get_block
+
+    @_step(records_itself=True)
+    def start_loops(self, position: int, order: Sequence[int | None]) -> None:
+        """Nest a block's loops as its source did. A new schedule takes this step by itself."""
+        if loop_steps.start_loops(self._tree, self._tree.find(position), tuple(order)):
+            self._record("start_loops", [position, order], None)
 
     @_step()
     def get_loops(self, block: Block | str) -> list[Loop]:
         """The loops around a block, from the outermost on."""
         return self._tree.around(cast(Block, block))
+
+    @_step(records_itself=True)
+    def get_child_blocks(self, block_or_loop: Block | Loop | str) -> list[Block]:
+        """The blocks inside a loop, or all blocks for `get_block("root")`."""
+        kind = Loop if isinstance(block_or_loop, Loop) else Root
+        (parent,) = self._checked(kind, [block_or_loop])
+        children = blocks_in(parent) if kind is Loop else self._tree.blocks()
+        self._record("get_child_blocks", [parent], children)
+        return children
+
+    @_step(records_itself=True)
+    def get_output_blocks(self, scope_block: Block | str = "root") -> list[Block]:
+        """The blocks that write the kernel's outputs."""
+        (root,) = self._checked(Root, [scope_block])
+        tree = self._tree
+        outputs = [each for each in tree.blocks() if each.buffer in tree.func.outputs and each.role != "init"]
+        self._record("get_output_blocks", [root], outputs)
+        return outputs
 
     @_step()
     def get_producers(self, block: Block | str) -> list[Block]:
@@ -198,15 +229,22 @@ class Schedule:
         return self._tree.consumers(cast(Block, block))
 
     @_step(records_itself=True)
-    def split(self, loop: Loop, factors: Sequence[int | Sample | None]) -> list[Loop]:
+    def split(
+        self,
+        loop: Loop,
+        factors: Sequence[int | Sample | None],
+        *,
+        preserve_unit_iters: bool = True,
+        disable_predication: bool = False,
+    ) -> list[Loop]:
         """Nested loops of these lengths. One may be None, and they need not divide the loop's."""
-        given = [int(f) if hasattr(f, "__array__") else f for f in factors]  # type: ignore[arg-type]
+        given = list(map(_as_number, factors))
         parts = loop_steps.split(self._tree, loop, [f.value if isinstance(f, Sample) else f for f in given])
-        self._kernel.record("split", [loop, given], parts)
+        self._record("split", [loop, given], parts)
         return parts
 
     @_step()
-    def fuse(self, *loops: Loop) -> Loop:
+    def fuse(self, *loops: Loop, preserve_unit_iters: bool = True) -> Loop:
         """One loop in the place of several nested ones."""
         return loop_steps.fuse(self._tree, loops)
 
@@ -222,7 +260,7 @@ class Schedule:
 
     @_step()
     def vectorize(self, loop: Loop) -> None:
-        """The loop may be of any length: it is cut into the machine's vectors."""
+        """Run the loop's iterations as the lanes of vectors. It may be of any length."""
         loop_steps.mark(self._tree, loop, "vectorized")
 
     @_step()
@@ -237,27 +275,37 @@ class Schedule:
             raise ScheduleError(f"the axis is one of {', '.join(tir.GPU_AXES)}, not {thread_axis!r}")
         loop_steps.mark(self._tree, loop, thread_axis)
 
-    @_step()
-    def tensorize(self, loop: Loop, tensor_intrin: str) -> None:
+    @_step(records_itself=True)
+    def tensorize(self, block_or_loop: Loop, tensor_intrin: str) -> None:
         """Run a loop over columns, with the loop over terms inside it, as the target's matrix instruction.
 
         `tensor_intrin` is a name such as "vpdpbusd". For "smmla" and "bfmmla", first fuse 2 rows with 2
         columns.
         """
+        (loop,) = self._checked(Loop, [block_or_loop])
         loop_steps.tensorize(self._tree, loop, str(tensor_intrin))
+        self._record("tensorize", [loop, str(tensor_intrin)], None)
 
     @_step(records_itself=True)
-    def cache_read(self, block: Block | str, read_buffer_index: int | str, storage_scope: str) -> Block:
+    def cache_read(
+        self,
+        block: Block | str,
+        read_buffer_index: int | str,
+        storage_scope: str,
+        *,
+        consumer_blocks: Sequence[Block | str] | None = None,
+    ) -> Block:
         """Let the block read a copy of an operand, given by its name or its position in the formula.
 
         The scope of the copy is "global", "local" or "shared". The block that makes it is returned.
         """
         reader = cast(Block, block)
-        # A trace holds the position, since kernels that differ only in names are compiled once.
+        if set(self._checked(Block, consumer_blocks or ())) - {reader}:
+            raise ScheduleError(f"only {reader} can read the copy; give each other block a copy of its own")
         positions: dict[Any, int] = {buffer.name: at for at, buffer in enumerate(reader.reads())}
         index = positions.get(read_buffer_index, cast(int, read_buffer_index))
         copy = block_steps.cache_read(self._tree, reader, index, storage_scope)
-        self._kernel.record("cache_read", [reader, index, storage_scope], copy)
+        self._record("cache_read", [reader, index, storage_scope], copy)
         return copy
 
     @_step()
@@ -268,12 +316,16 @@ class Schedule:
         return block_steps.cache_write(self._tree, cast(Block, block), storage_scope)
 
     @_step()
-    def compute_at(self, block: Block | str, loop: Loop, preserve_unit_loops: bool = False) -> None:
+    def compute_at(
+        self, block: Block | str, loop: Loop, preserve_unit_loops: bool = False, *, index: int = -1
+    ) -> None:
         """Compute, in each iteration of `loop`, the part of the block that the iteration reads."""
         block_steps.compute_at(self._tree, cast(Block, block), loop, preserve_unit_loops)
 
     @_step()
-    def reverse_compute_at(self, block: Block | str, loop: Loop, preserve_unit_loops: bool = False) -> None:
+    def reverse_compute_at(
+        self, block: Block | str, loop: Loop, preserve_unit_loops: bool = False, *, index: int = -1
+    ) -> None:
         """Compute, in each iteration of `loop`, the part of the block whose operand it finishes."""
         block_steps.reverse_compute_at(self._tree, cast(Block, block), loop, preserve_unit_loops)
 
@@ -303,12 +355,12 @@ class Schedule:
         if isinstance(buffer, str) or len(buffer) != 2 or buffer[0] not in ("read", "write"):
             raise ScheduleError(f'the buffer is given as ("read", position) or ("write", 0), not {buffer!r}')
         order = index_map
-        if callable(index_map):
+        if callable(index_map):  # a trace holds the order instead, so the map is applied to symbols
             axes = [sym.Var(name) for name in inspect.signature(index_map).parameters]
             positions: dict[Any, int] = {axis: at for at, axis in enumerate(axes)}
             order = [positions.get(index, -1) for index in index_map(*axes)]
         block_steps.transform_layout(self._tree, cast(Block, block), buffer[0], buffer[1], tuple(order))
-        self._kernel.record("transform_layout", [block, buffer, order], None)
+        self._record("transform_layout", [block, buffer, order], None)
 
     @_step(records_itself=True)
     def sample_categorical(
@@ -316,15 +368,9 @@ class Schedule:
     ) -> Sample:
         """One of `candidates`, or the one at the position `decision`."""
         numbers, weights = list(map(int, candidates)), None if probs is None else list(map(float, probs))
-        if not numbers or (weights is not None and (len(weights) != len(numbers) or not sum(weights) > 0)):
-            raise ScheduleError("it needs candidates, and for each a probability if any are given")
-        if decision is None:
-            (decision,) = self._random.choices(range(len(numbers)), weights)
-        if type(decision) is not int or not 0 <= decision < len(numbers):
-            raise ScheduleError(f"the decision must be a position among {numbers}, not {decision!r}")
-        self._kernel.record(
-            "sample_categorical", [numbers, weights], sample := Sample(numbers[decision]), decision
-        )
+        decision = sampling.categorical(self._random, numbers, weights, decision)
+        sample = Sample(numbers[decision])
+        self._record("sample_categorical", [numbers, weights], sample, decision)
         return sample
 
     @_step(records_itself=True)
@@ -332,28 +378,12 @@ class Schedule:
         self, loop: Loop, n: int, max_innermost_factor: int = 16, decision: Sequence[int | None] | None = None
     ) -> list[Sample]:
         """`n` factors for `split` whose product is the loop's length. For a symbol, the first is None."""
-        if type(n) is not int or n < 2:
-            raise ScheduleError(f"it draws at least 2 factors, not {n!r}")
-        factors = list(decision or self._tile(loop.extent, n, max_innermost_factor))
-        inner = [factor for factor in factors[1:] if type(factor) is int and factor > 0]
-        if len(factors) != n or len(inner) != n - 1:
-            raise ScheduleError(f"the decision must be {n} positive factors, not {factors}")
-        # The first takes what is left, so a trace also fits a loop of another length.
-        factors[0] = max(-(-loop.extent // math.prod(inner)), 1) if isinstance(loop.extent, int) else None
+        factors = sampling.perfect_tile(self._random, loop.extent, n, max_innermost_factor, decision)
         samples = list(map(Sample, factors))
-        self._kernel.record("sample_perfect_tile", [loop, n, max_innermost_factor], samples, factors)
+        self._record("sample_perfect_tile", [loop, n, max_innermost_factor], samples, factors)
         return samples
-
-    def _tile(self, length: sym.Dim, count: int, most: int) -> list[int | None]:
-        rest, factors = length if isinstance(length, int) and length else _LARGEST_SYMBOLIC_TILE, list[int]()
-        while len(factors) < count - 1:
-            small = [factor for factor in range(1, math.isqrt(rest) + 1) if rest % factor == 0]
-            divisors = sorted({*small, *(rest // factor for factor in small)})
-            factors.append(self._random.choice([d for d in divisors if factors or most < 1 or d <= most]))
-            rest //= factors[-1]
-        return [None, *reversed(factors)]
 
 
 def lowered(func: te.PrimFunc) -> te.PrimFunc:
-    """A kernel with the same parameters as `func`, which is the loops that its schedule makes."""
+    """The loop program that the schedule of `func` makes. It has the same parameters."""
     return as_loops(Schedule(func, seed=0)._tree)

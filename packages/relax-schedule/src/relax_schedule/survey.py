@@ -9,7 +9,7 @@ from relax_schedule.trace import Trace
 
 
 class Survey(Tuned):
-    """Adds kernels unchanged, and notes by its fingerprint what each has to tune."""
+    """Compiles each kernel with its default schedule, and notes by fingerprint what it has to tune."""
 
     def __init__(self) -> None:
         super().__init__(None)
@@ -30,6 +30,7 @@ class Survey(Tuned):
 
 
 def _spaces(backend: Backend, func: te.PrimFunc) -> Sequence[Sequence[str]]:
+    """The target's default spaces, or else the user's own schedule if that samples."""
     if not func.schedule:
         return backend.search_spaces(func)
     is_followed = backend.fusion_policy(backend.target).follows_schedules

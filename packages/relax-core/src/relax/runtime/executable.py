@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from relax import host
 from relax.errors import InputError, UnsupportedError
@@ -76,6 +77,13 @@ class Executable:
         return [self]
 
     imported_modules, inspect_source, get_source = imports, source, source
+
+    def __getitem__(self, name: str) -> NoReturn:
+        """TVM calls a built kernel as `lib["name"](a, b, out)`."""
+        raise UnsupportedError(
+            "an executable runs in a VirtualMachine, and a kernel returns its outputs: "
+            f"write `out = relax.compile(mod[{name!r}])(a, b)`"
+        )
 
     def as_text(self) -> str:
         """The host program as text."""

@@ -15,6 +15,9 @@ from relax.te.tensor import (  # isort: skip  (first, because it loads `broadcas
     stages,
     symbols_of,
 )
+import typing as _typing
+
+from relax.left_out import lacking as _lacking
 from relax.sym import Var as var
 from relax.te.broadcasting import (
     broadcast_indices,
@@ -146,3 +149,6 @@ __all__ = [
     "truncmod",
     "var",
 ]
+
+if not _typing.TYPE_CHECKING:
+    __getattr__ = _lacking(__name__)

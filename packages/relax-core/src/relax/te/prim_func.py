@@ -31,6 +31,11 @@ class PrimFunc(Printable):
     attrs: Mapping[str, Any] = field(default_factory=dict)
     blocks: Mapping[str, str] = field(default_factory=dict)
     """For the name of each `T.block` in the source, that of the buffer which it writes."""
+    loop_orders: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
+    """For the name of each buffer, the axis that each loop around its formula ran over in the source.
+
+    The buffer's dimensions count first, and then the axes of its reduction. None is a loop of one iteration.
+    """
 
     @staticmethod
     def of(
@@ -45,16 +50,18 @@ class PrimFunc(Printable):
             shared = tensor in results or tensor in inputs
             results.append(compute(tensor.shape, tensor, "copy") if shared else tensor)
         used = set().union(*(guard.cond.vars for guard in guards), *map(symbols_of, inputs))
+        orders = {}
         for tensor in stages(results):
+            if isinstance(tensor, Computed) and tensor.loop_order:
+                orders[tensor.name] = tensor.loop_order
             if type(tensor) is Tensor and tensor not in inputs:
                 raise IRError(f"the kernel reads {tensor.name}, which is not among its inputs")
             used |= symbols_of(tensor)
         # A symbol that is a whole dimension gets its value from that tensor.
         used -= {dim for tensor in (*inputs, *results) for dim in tensor.shape if isinstance(dim, sym.Var)}
         scalars = tuple(sorted(used, key=lambda var: var.key))
-        return PrimFunc(
-            tuple(inputs), tuple(results), scalars, tuple(dict.fromkeys(guards)), dict(attrs or {})
-        )
+        guards = tuple(dict.fromkeys(guards))
+        return PrimFunc(tuple(inputs), tuple(results), scalars, guards, dict(attrs or {}), loop_orders=orders)
 
     @cached_property
     def symbols(self) -> tuple[sym.Var, ...]:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from relax import sym, tir
 from relax.errors import IRError
 
 Axes = sym.SymInt | Sequence[sym.SymInt]
+written_reductions: ContextVar[list[list[sym.Var]] | None] = ContextVar("written_reductions", default=None)
+"""Collects the axes of each reduction in the formula that is being made, also those of length 1."""
 
 
 def reduce_axis(dom: Any, name: str = "k") -> Any:
@@ -32,6 +35,8 @@ def _reduce(op: str, source: tir.Operand, axis: Axes, where: tir.Operand | None)
     if where is not None:
         value = tir.if_then_else(where, value, tir.identity(op, value.dtype))
     axes = [_index_of(one) for one in (axis if isinstance(axis, Sequence) else [axis])]
+    if (reductions := written_reductions.get()) is not None:
+        reductions.append(axes)
     value = tir.substitute(value, {var: 0 for var in axes if sym.same(var.extent, 1)})
     kept = tuple(var for var in axes if not sym.same(var.extent, 1))
     if not kept:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from relax import sym, tir
 from relax.errors import IRError, ShapeError
 from relax.sym import Dim
 from relax.sym.truth import in_formula
+from relax.te.reduction import written_reductions
 from relax.tir.ops import binary, unary
 
 
@@ -67,6 +69,9 @@ def _tensors(buffers: Any) -> tuple[Tensor, ...]:
 
 class Computed(Tensor):
     """A tensor whose element at `axes` is `body`. An `inline` one is never stored if it can be avoided."""
+
+    loop_order: tuple[int | None, ...] | None = None
+    """Set if its reduction was written with an axis of length 1, which `body` lacks. See `PrimFunc`."""
 
     def __init__(self, axes: tuple[sym.Var, ...], body: tir.Expr, name: str, inline: bool = False) -> None:
         super().__init__(tuple(map(tir.extent_of, axes)), body.dtype, name)
@@ -140,7 +145,8 @@ def compute(
     `tag` and `attrs` are hints for TVM's schedules. Ours read the formula itself, and ignore them.
     """
     axes = tir.loop_vars(_shape(shape))
-    token = in_formula.set(True)
+    reductions: list[list[sym.Var]] = []
+    token, collecting = in_formula.set(True), written_reductions.set(reductions)
     try:
         value = fcompute(*axes)
     except TypeError:
@@ -153,12 +159,18 @@ def compute(
         raise
     finally:
         in_formula.reset(token)
+        written_reductions.reset(collecting)
     if isinstance(value, list | tuple):
         return [  # type: ignore[return-value]
             compute(shape, lambda *indices: fcompute(*indices)[k], f"{name}{k}", inline=inline)
             for k in range(len(value))
         ]
-    return Computed(axes, value[()] if isinstance(value, Tensor) else tir.as_expr(value), name, inline)
+    tensor = Computed(axes, value[()] if isinstance(value, Tensor) else tir.as_expr(value), name, inline)
+    if len(reductions) == 1 and any(sym.same(axis.extent, 1) for axis in reductions[0]):
+        positions = itertools.count(len(axes))
+        reduced = [None if sym.same(axis.extent, 1) else next(positions) for axis in reductions[0]]
+        tensor.loop_order = (*range(len(axes)), *reduced)
+    return tensor
 
 
 def extern(

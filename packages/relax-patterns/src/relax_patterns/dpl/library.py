@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from relax import transform
 from relax_patterns.dpl.fusion import FusionPattern, PatternCheckContext, as_fusion_pattern
 from relax_patterns.dpl.patterns import DFPattern
 from relax_patterns.dpl.syntax import is_op, wildcard
 
 __all__ = [
+    "DispatchSampling",
+    "DispatchSortScan",
     "get_pattern",
     "get_patterns_with_prefix",
     "has_leaking_intermediate_variables",
@@ -22,6 +25,9 @@ __all__ = [
 
 Annotated: TypeAlias = tuple[DFPattern, dict[str, DFPattern]]
 """A pattern, and names for its parts."""
+
+# TVM keeps these two passes beside the patterns.
+DispatchSampling, DispatchSortScan = transform.DispatchSampling, transform.DispatchSortScan
 
 _registered: dict[str, FusionPattern] = {}
 

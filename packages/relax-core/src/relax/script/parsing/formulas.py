@@ -64,6 +64,20 @@ def written_by(body: tir.Body) -> list[tir.Buffer]:
     return [buffer for buffer in dict.fromkeys(listed + stored) if buffer not in local]
 
 
+def loop_orders(body: tir.Body, around: tuple[sym.Var, ...] = ()) -> dict[str, tuple[int | None, ...]]:
+    """`PrimFunc.loop_orders`. A formula has no loops, but a schedule must find them as they were written."""
+    orders: dict[str, tuple[int | None, ...]] = {}
+    for stmt in body:
+        if isinstance(stmt, tir.Store):
+            loops = [var for var in around if not sym.same(var.extent, 1)]
+            axes = [*stmt.target.dims, *(var for var in loops if var not in stmt.target.vars)]
+            positions: dict[object, int] = {axis: position for position, axis in enumerate(axes)}
+            orders[stmt.target.buffer.name] = tuple(map(positions.get, around))
+        for inner in stmt.bodies():
+            orders |= loop_orders(inner, (*around, stmt.var) if isinstance(stmt, tir.For) else around)
+    return orders
+
+
 class _Flattener:
     """Lists the stores of a nest. A register becomes a buffer with an element for each iteration."""
 

@@ -19,7 +19,7 @@ from relax.script.parsing.evaluator import (
     as_symbol,
     is_directive,
 )
-from relax.script.parsing.formulas import Verbatim, to_tensors, written_by
+from relax.script.parsing.formulas import Verbatim, loop_orders, to_tensors, written_by
 from relax.script.parsing.syntax import assigned_names, assignment_targets, called_word, plain_parameters
 from relax.script.words import Directive
 from relax.te.bounds import check_bounds as with_checked_bounds
@@ -131,7 +131,8 @@ class KernelParser:
         func = te.PrimFunc.of(
             list(placeholders.values()), [tensors[b] for b in outputs], self.guards, self.attrs
         )
-        return replace(func, scalars=tuple(dict.fromkeys([*self.scalars, *func.scalars])), blocks=self.blocks)
+        scalars = tuple(dict.fromkeys([*self.scalars, *func.scalars]))
+        return replace(func, scalars=scalars, blocks=self.blocks, loop_orders=loop_orders(body))
 
     # Statements
 
