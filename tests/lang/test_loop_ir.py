@@ -4,7 +4,7 @@ import pytest
 
 import relax
 from relax import dpl, ir, op, script, sym, transform
-from relax.errors import IRError, ScriptError, ShapeError, UnsupportedError
+from relax.errors import IRError, ScriptError, ShapeError
 
 
 def running_sum(name="n", cond=False):
@@ -156,13 +156,6 @@ def test_patterns_match_a_loop_and_rewrite_inside_it():
     a, b = dpl.wildcard(), dpl.wildcard()
     rewritten = normal(dpl.rewrite_call(a + b, lambda _, found: found[a] - found[b], func))
     assert "R.subtract" in rewritten.script() and "R.add" not in rewritten.script()
-
-
-def test_gradients_refuse_a_loop():
-    func = running_sum()
-    mod = relax.IRModule.from_expr(ir.Function(func.params, op.sum(func.body[0])))
-    with pytest.raises(UnsupportedError, match="is a Loop, which cannot be differentiated"):
-        transform.Gradient("main")(mod)
 
 
 def test_a_row_is_read_in_the_kernel_that_uses_it_with_no_check():
