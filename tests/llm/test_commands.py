@@ -28,12 +28,17 @@ def spelt_by_number(monkeypatch):
     monkeypatch.setattr(Writer, "write", lambda self, logits: (write(self, logits), f"{self.tokens[-1]} ")[1])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_piped_text_is_one_message(relax_command, llm, folder, monkeypatch, spelt_by_number, encoding):
     pipe(monkeypatch, "the\rrain\r\nin Ürümqi\r\n \r\n".encode(encoding))
     done = relax_command(f"chat {folder} --max-tokens 6")
     assert done.out == "".join(llm.chat([user("the\nrain\nin Ürümqi")], max_tokens=6)) + "\n"
     assert done.status == 0 and "tokens a second" in done.err
+
+
+def test_piped_text_in_another_encoding_is_refused(relax_command, folder, monkeypatch):
+    pipe(monkeypatch, "rain".encode("utf-16"))
+    assert "not UTF-8" in relax_command(f"chat {folder}").error()
 
 
 def test_a_reply_cannot_send_escape_codes(relax_command, folder, monkeypatch):

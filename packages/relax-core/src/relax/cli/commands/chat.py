@@ -75,10 +75,8 @@ def chat(
 
 
 def _piped_text() -> str:
-    """Standard input, which is UTF-8, or UTF-16 with a byte order mark as Windows PowerShell saves it."""
-    data = sys.stdin.buffer.read()
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"standard input is not UTF-8 text at its byte {error.start}") from None
     return io.StringIO(text, newline=None).read().rstrip()  # any line ends become \n
