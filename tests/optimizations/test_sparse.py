@@ -59,8 +59,10 @@ def test_a_product_and_its_epilogue_are_one_kernel_at_any_number_of_rows(machine
             lambda x, w: op.permute_dims(op.reshape(op.matmul(x, w), (9, 4, 6)), (1, 0, 2)),
             lambda x, w: (x @ w).reshape(9, 4, 6).transpose(1, 0, 2),
         ),
+        ((2, 24, 19), lambda x, w: op.matmul(w, x), lambda x, w: w @ x),
+        ((5, 24, 3), lambda x, w: op.einsum([w, x], "ok,bkc->boc"), lambda x, w: w @ x),
     ],
-    ids=["vector", "transposed data", "transposed result", "residual", "heads"],
+    ids=["vector", "transposed data", "transposed result", "residual", "heads", "weights first", "einsum"],
 )
 def test_views_around_the_product(target, shape, ours, theirs):
     w, x = pruned(24, 24, 0.7, block=4), normal(*shape)

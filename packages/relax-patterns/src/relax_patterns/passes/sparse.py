@@ -10,10 +10,12 @@ import numpy as np
 from relax import ir, op, sym
 from relax.errors import PassError
 from relax.transform import PassContext, Sequential, module_pass
+from relax_patterns.dpl import Match, Rule
 from relax_patterns.passes import decompose
-from relax_patterns.passes.constants import Array
+from relax_patterns.passes.constants import Array, array_of
 from relax_patterns.passes.sweep import apply_rules
 from relax_patterns.precision.layers import Layer, layers_of
+from relax_patterns.precision.spelling import einsum_as_matmul, matrix_last
 
 # The cost model counts the cycles of one CPU core with 16 lanes. Its figures describe the `sparse` schedule
 # of the CPU target, and `benchmarks/sparse.py` checks the choices that follow from them.
@@ -35,6 +37,8 @@ _MIN_GAIN = 1.4
 that the layer forgoes."""
 _TYPICAL_ROWS = (1, 4, 17, 64, 1024)
 """With a symbolic number of rows, a layer must not lose at any of these that it may have."""
+_LEAST_USEFUL_ZEROS = 0.7
+"""The cost model needs about 80% of zeros, so a product with fewer than this is not even respelled."""
 
 _PREPARATION = (
     "CanonicalizeBindings",
@@ -91,6 +95,23 @@ class _Blocks:
         constants = map(ir.const, (self.cut[groups, inputs], indices, starts))
         result: ir.Expr = op.nn.sparse_dense(data, *constants)
         return result
+
+
+def _share_of_zeros(array: Array) -> float:
+    return 1 - int(np.count_nonzero(array)) / max(array.size, 1)
+
+
+def _if_sparse(respelling: Rule, least_zeros: float) -> Rule:
+    """A rule that spells a product as `data @ matrix`, for use only where a constant has that many zeros."""
+
+    def replace(match: Match) -> ir.Expr | None:
+        first = match.value_of(match.root.args[0])
+        operands = first.fields if isinstance(first, ir.Tuple) else match.root.args
+        constants = (array_of(match.value_of, operand) for operand in operands)
+        is_sparse = any(array is not None and _share_of_zeros(array) >= least_zeros for array in constants)
+        return respelling.replace(match) if is_sparse else None
+
+    return Rule(respelling.pattern, replace)
 
 
 def _matrix_of(layer: Layer) -> Array | None:
@@ -159,14 +180,15 @@ class CompressSparseWeights:
         gains, best = max(rated, key=lambda pair: pair[0][-1])
         if self._min_sparsity is None:
             return best if min(gains) >= 1 and gains[-1] >= _MIN_GAIN else None
-        return best if 1 - np.count_nonzero(matrix) / matrix.size >= self._min_sparsity else None
+        return best if _share_of_zeros(matrix) >= self._min_sparsity else None
 
     def _chosen(self, mod: ir.IRModule) -> dict[str, tuple[ir.Function, dict[Layer, _Blocks]]]:
-        """The functions that have layers to compress, with `linear` spelled as a matmul, and those layers."""
-        found = {}
+        """The functions that have layers to compress, with their products as matmuls, and those layers."""
+        found, least_zeros = {}, _LEAST_USEFUL_ZEROS if self._min_sparsity is None else self._min_sparsity
+        respellings = [_if_sparse(each, least_zeros) for each in (einsum_as_matmul, matrix_last)]
         for name, func in mod.functions.items():
             if isinstance(func, ir.Function) and not {"Primitive", "Codegen"} & set(func.attrs):
-                func = apply_rules(func, [decompose.linear_as_matmul])
+                func = apply_rules(func, [decompose.linear_as_matmul, *respellings])
                 repeated = _bound_in_loops(func)
                 judged = {layer: self._blocks(layer, layer.var in repeated) for layer in layers_of(func)}
                 if layers := {layer: blocks for layer, blocks in judged.items() if blocks}:
