@@ -179,6 +179,12 @@ CASES = {
         X,
         normal(4),
     ),
+    "random bits": (
+        lambda key: [
+            lax.rng_bit_generator(key, shape, dtype) for shape, dtype in [((3, 7), "uint32"), ((), "uint8")]
+        ],
+        np.uint32([1, 2, 2**32 - 2, 2**32 - 1]),
+    ),
     "the gradient of pooling": (
         jax.grad(
             lambda x: jnp.sin(lax.reduce_window(x, -np.inf, lax.max, (1, 3, 2), (1, 2, 1), "SAME")).sum()
@@ -259,7 +265,7 @@ def test_what_is_lacking_of_complex_numbers_is_named():
 def test_64_bits():
     with jax.enable_x64():
         check(
-            lambda x, i: (x.sum(0), x[i], i * 3 >> 1),
+            lambda x, i: (x.sum(0), x[i], i * 3 >> 1, lax.rng_bit_generator(i, (5,), "uint64")),
             normal(4, 3, dtype="float64"),
             np.uint64([2, 2**63 + 5]),
         )

@@ -112,10 +112,12 @@ def test_operations_that_only_other_frameworks_write():
 
 def test_what_we_lack_is_named_with_its_line():
     def lacking(x):
-        return jnp.linalg.cholesky(x @ x.T), lax.rng_bit_generator(jnp.zeros(4, "uint32"), (3,))
+        return jnp.linalg.cholesky(x @ x.T), lax.approx_max_k(x, 2)
 
     line = f"test_sources.py:{lacking.__code__.co_firstlineno + 1}"
-    with pytest.raises(UnsupportedError, match=rf"custom call 'lapack_spotrf_ffi' \(at .*{line}\).*'rng_bit"):
+    with pytest.raises(
+        UnsupportedError, match=rf"custom call 'lapack_spotrf_ffi' \(at .*{line}\).*'ApproxTopK'"
+    ):
         relax.compile(jax.export.export(jax.jit(lacking))(X))
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from relax_frontend_jax.program import Block, Node, Value
 
@@ -32,9 +33,9 @@ class _Writer:
         node.results = [Value(operands[-1].dims, dtype or operands[-1].dtype, node)]
         return node.results[0]
 
-    def again(self, *operands: Value, results: int = 1, **changes: object) -> list[Value]:
+    def again(self, *operands: Value, results: int = 1, **changes: Any) -> list[Value]:
         """The operation itself, on real `operands`."""
-        self.nodes.append(node := replace(self.node, operands=list(operands), **changes))  # type: ignore[arg-type]
+        self.nodes.append(node := replace(self.node, operands=list(operands), **changes))
         node.results = [_as_part(self.node.results[0], node) for _ in range(results)]
         return node.results
 
@@ -58,7 +59,7 @@ class _Writer:
 # Each rule gives the parts of the result, or the result if it is real. The operands are a + bi and c + di.
 
 
-def _on_each_part(w: _Writer, **changes: object) -> list[Value]:
+def _on_each_part(w: _Writer, **changes: Any) -> list[Value]:
     """For an operation that moves or adds elements. Its real operands are indices, sizes or conditions."""
     parts = [w.parts.get(operand, [operand]) for operand in w.node.operands]
     return [w.again(*(each[side] for each in parts), **changes)[0] for side in (0, -1)]

@@ -41,6 +41,7 @@ _RECORDS = (
     stablehlo.ComparisonDirectionAttr,
     stablehlo.ComparisonTypeAttr,
     stablehlo.FftTypeAttr,
+    stablehlo.RngAlgorithmAttr,
 )
 """The attributes whose fields the converters read by name."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from relax import op
+from relax import ir, op
 from relax_frontend_jax.importer import Imported, Importer, converts
 from relax_frontend_jax.program import Node
 
@@ -13,7 +13,7 @@ from relax_frontend_jax.program import Node
 def _batch_norm(importer: Importer, node: Node, *operands: Imported) -> list[Any]:
     """The form for training is given no mean and variance. It uses those of its batch, and returns them."""
     x, scale, offset, *statistics = map(importer.whole, operands)
-    axis, measured = node.attrs["feature_index"], []
+    axis, measured = node.attrs["feature_index"], list[ir.Expr]()
     if not statistics:
         others = [other for other in range(len(x.shape)) if other != axis]
         statistics = measured = [importer.builder.emit(each(x, others)) for each in (op.mean, op.variance)]

@@ -110,6 +110,15 @@ def _slice(importer: Importer, node: Node, x: Imported) -> Any:
     return sliced(importer.whole(x), attrs["start_indices"], attrs["limit_indices"], attrs["strides"])
 
 
+@converts("set_dimension_size")
+def _shortened(importer: Importer, node: Node, x: Imported, size: Imported) -> Any:
+    """XLA pads a tensor whose size comes from data, and this says how much of an axis is real."""
+    axis, (length,) = node.attrs["dimension"], importer.dims(size)
+    importer.require(length <= x.shape[axis], f"{length} elements do not fit into {x.shape[axis]}")
+    stops = [length if other == axis else whole for other, whole in enumerate(x.shape)]
+    return sliced(importer.whole(x), [0] * len(stops), stops, [1] * len(stops))
+
+
 @converts("real_dynamic_slice")
 def _slice_by_operands(importer: Importer, node: Node, x: Imported, *bounds: Imported) -> Any:
     whole = importer.whole(x)

@@ -39,7 +39,7 @@ def _sort(importer: Importer, node: Node, *operands: Imported) -> Any:
     return importer.builder.emit_te(sort, importer.of_one_shape(operands))
 
 
-@converts("chlo.top_k", "@mhlo.topk", "@stablehlo.dynamic_top_k")
+@converts("chlo.top_k", "mhlo.topk", "@mhlo.topk", "@stablehlo.dynamic_top_k")
 def _top_k(importer: Importer, node: Node, x: Imported, *given: Imported) -> list[Any]:
     builder, data, index_dtype = importer.builder, importer.whole(x), node.results[1].dtype
     count = importer.dims(given[0])[0] if given else node.attrs["k"]
