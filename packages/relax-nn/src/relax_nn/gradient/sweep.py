@@ -93,8 +93,20 @@ class Sweep:
         """The results of `loop`, from a copy that also keeps what its gradient will need."""
         if not all(map(_has_fixed_shape, loop.params)):
             return loop  # it is refused only if a gradient reaches it
-        results = self._bind(self.builder.normalize(_with_history(loop)))
+        results = self._bind(self.builder.normalize(_with_history(self._with_transposes_hoisted(loop))))
         return ir.Tuple([self._bind(results[position]) for position, _ in enumerate(loop)])
+
+    def _with_transposes_hoisted(self, loop: ir.Loop) -> ir.Loop:
+        """Transpose a captured weight before the loop, so that no turn transposes its gradient."""
+        body, captured, blocks = loop.regions[0].body, set(ir.free_vars(loop)), []
+        for block in body.blocks:
+            bindings = list(block.bindings)
+            for position, binding in enumerate(bindings):
+                call = binding.value
+                if isinstance(call, ir.Call) and call.op is op.permute_dims and call.args[0] in captured:
+                    bindings[position] = ir.VarBinding(binding.var, self._bind(call))
+            blocks.append(type(block)(bindings))
+        return ir.Loop(loop.index, loop.inits, loop.params, ir.SeqExpr(blocks, body.body), loop.cond)
 
     def _sum(self, a: Gradient, b: Gradient) -> Gradient:
         if isinstance(b, ir.Expr) and isinstance(b.ty, ir.TupleType):
@@ -189,8 +201,8 @@ class Sweep:
             began = [builder.emit(op.take(stack, turn, 0)) for stack in history]
             sweep = _TurnSweep(builder, [began[k] for k in floats], captured, outside)
             gave = loop.split(list(sweep.forward(self._body_at(loop, turn, began))))
-            for k, gradient in zip(floats, params):
-                sweep.add(gave.carried[k], gradient)
+            for k, param in zip(floats, params):
+                sweep.add(gave.carried[k], param)
             for row, gradient in zip(gave.rows, gradients[carried:]):
                 sweep.add(row, None if gradient is None else op.take(gradient, turn, 0))
             sweep.backward()
