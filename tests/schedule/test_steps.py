@@ -273,3 +273,14 @@ def test_a_scheduled_kernel_of_a_module_has_a_gradient_and_takes_weights():
 def test_calling_a_built_kernel_as_in_tvm_says_what_to_write():
     with pytest.raises(relax.errors.UnsupportedError, match=r"out = relax.compile\(mod\['main'\]\)"):
         relax.build(scheduled(dense)[0].mod, "numpy")["main"]
+
+
+def test_a_lone_kernel_solves_for_the_sizes_of_its_output():
+    h, w = te.var("h"), te.var("w")
+    a, b = te.placeholder((h + 2, 2 * w), name="a"), te.placeholder((h + 1,), name="b")
+    out = te.compute((h, w), lambda i, j: a[i, 2 * j] + a[i + 2, 2 * j + 1] * b[i + 1])
+    model, x, y = relax.compile(te.create_prim_func([a, b, out]), "numpy"), normal(7, 6), normal(6)
+    np.testing.assert_allclose(model(x, y), x[:-2, ::2] + x[2:, 1::2] * y[1:, None], atol=1e-6)
+    for wrong in (normal(7, 5), y), (normal(1, 6), normal(1)), (x, normal(5)):
+        with pytest.raises(relax.errors.ShapeError):
+            model(*wrong)

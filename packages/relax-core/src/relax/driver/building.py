@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from relax import ir, plugins, te, transform
+from relax import ir, plugins, sym, te, transform
 from relax.assembly import assemble
 from relax.buffers import has_buffers, note_writes_to_caller
 from relax.driver.precision import Calibration, Precision
@@ -73,14 +73,36 @@ def build(
     return assemble(lowered, backend) if record is None else assemble_tuned(lowered, backend, record)
 
 
+def _solved_inputs(kernel: te.PrimFunc) -> tuple[list[ir.Var], dict[sym.Var, sym.Dim]]:
+    """Parameters for the inputs of `kernel`, and the value of each symbol that is no whole size of one.
+
+    A stencil's input may have `n + 2` rows. Its parameter then has a new symbol there, and `n` is 2 less. The
+    call checks that the sizes agree.
+    """
+    whole = {size for tensor in kernel.inputs for size in tensor.shape if isinstance(size, sym.Var)}
+    params, values = [], dict[sym.Var, sym.Dim]()
+    for tensor in kernel.inputs:
+        shape = []
+        for axis, size in enumerate(tensor.shape):
+            size = sym.substitute(size, values)
+            unknown, *others = list(sym.free_vars(size) - whole) or [None]
+            if unknown is not None and not others and isinstance(step := sym.stride_of(size, unknown), int):
+                rest, size = size - step * unknown, sym.Var(f"{tensor.name}_{axis}")
+                values[unknown] = sym.maximum((size - rest) // step, 0)
+                whole.add(size)
+            shape.append(size)
+        params.append(ir.Var(tensor.name, ir.TensorType(shape, tensor.dtype)))
+    return params, values
+
+
 def _with_caller(name: str, kernel: te.PrimFunc) -> ir.IRModule:
     """A module whose `main` takes the inputs of `kernel`, and returns its outputs."""
     name = "kernel" if name == "main" else name
-    params = [ir.Var(tensor.name, ir.TensorType(tensor.shape, tensor.dtype)) for tensor in kernel.inputs]
+    params, values = _solved_inputs(kernel)
     builder = ir.BlockBuilder()
     callee = builder.add_func(kernel, name)
     with builder.function("main", params):
-        builder.emit_func_output(kernel_call(callee, kernel, params, {}, len(kernel.outputs) > 1))
+        builder.emit_func_output(kernel_call(callee, kernel, params, values, len(kernel.outputs) > 1))
     return builder.get()
 
 
