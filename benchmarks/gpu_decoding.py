@@ -5,16 +5,19 @@
 
 import argparse
 import json
+import math
 import os
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
 import relax
+from relax import formats
 from relax_llm.running.sampling import Sampler, Sampling
 
 SEVEN_BILLION = {
@@ -26,17 +29,16 @@ SEVEN_BILLION = {
     "vocab_size": 32000,
 }
 PROMPT, WARM_UP, TOKENS = 128, 8, 128
+WRITERS = 8
+"""The threads that draw the weights. One would take a fifth of the ten minutes that a command may last."""
 
 
 def write_checkpoint(folder: Path, sizes: dict[str, int]) -> Path:
     """A Llama with float16 weights, a file for each layer."""
     hidden, inner, vocabulary = (sizes[name] for name in ("hidden_size", "intermediate_size", "vocab_size"))
-    keys, random = (
-        hidden // sizes["num_attention_heads"] * sizes["num_key_value_heads"],
-        np.random.default_rng(0),
-    )
+    keys = hidden // sizes["num_attention_heads"] * sizes["num_key_value_heads"]
 
-    def weight(*shape: int) -> np.ndarray:
+    def weight(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
         if len(shape) == 1:
             return random.uniform(0.5, 1.5, shape).astype(np.float16)
         # Drawing bytes is many times faster than drawing floats.
@@ -61,11 +63,17 @@ def write_checkpoint(folder: Path, sizes: dict[str, int]) -> Path:
         {f"model.layers.{i}.{name}": s for name, s in layer.items()}
         for i in range(sizes["num_hidden_layers"])
     ]
-    files = {}
-    for number, part in enumerate(parts):
-        tensors = {f"{name}.weight": weight(*shape) for name, shape in part.items()}
-        save_file(tensors, folder / (name := f"model-{number}.safetensors"))
-        files |= dict.fromkeys(tensors, name)
+
+    def write(number: int) -> dict[str, str]:
+        random, file = np.random.default_rng(number), f"model-{number}.safetensors"
+        tensors = {f"{name}.weight": weight(shape, random) for name, shape in parts[number].items()}
+        save_file(tensors, folder / file)
+        return dict.fromkeys(tensors, file)
+
+    with ThreadPoolExecutor(WRITERS) as pool:
+        files = {
+            name: file for written in pool.map(write, range(len(parts))) for name, file in written.items()
+        }
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     config = {"model_type": "llama", "max_position_embeddings": 8192, "tie_word_embeddings": False} | sizes
     (folder / "config.json").write_text(json.dumps(config))
@@ -95,26 +103,27 @@ def bandwidth() -> float:
     return 2 * source.nbytes / float(np.median(times.gpu_times))
 
 
-def main() -> None:
+def bytes_a_token(llm: "relax.llm.LanguageModel", precision: str) -> float:
+    """The weights that a token reads: all that are on the GPU, but for the embedding, which gives one row."""
+    entries = math.prod(SEVEN_BILLION[name] for name in ("vocab_size", "hidden_size"))
+    q8_0 = formats.get_format("q8_0")  # an embedding keeps 8 bits at int4 too
+    each = 2 if "float" in precision else q8_0.block_bytes / q8_0.block_size
+    return sum(array.nbytes for array in llm._engine.vm.exe.constants) - entries * each
+
+
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_decoding", description=__doc__)
     parser.add_argument("precisions", nargs="*", default=["float16", "int4"], metavar="PRECISION")
-    precisions, os.environ["RELAX_NO_CACHE"] = parser.parse_args().precisions, "1"
+    precisions = parser.parse_args(arguments).precisions
+    os.environ["RELAX_NO_CACHE"] = "1"  # saving each compiled model would take as much disk again
     print(f"a copy moves {(limit := bandwidth()) / 1e9:.0f} GB/s", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), SEVEN_BILLION)
         for precision in precisions:
             llm = relax.llm.load(folder, precision, "cuda")
-            # A token reads one row of the embedding, and all of the other weights.
-            sizes = [array.nbytes for array in llm._engine.vm.exe.constants]
-            embedding = (
-                SEVEN_BILLION["vocab_size"]
-                * SEVEN_BILLION["hidden_size"]
-                * (2 if "float" in precision else 34 / 32)
-            )
-            rate = (sum(sizes) - embedding) / (seconds := seconds_a_token(llm, TOKENS))
-            print(
-                f"{precision}: {1 / seconds:.0f} tokens/s, {rate / limit:.0%} of that bandwidth", flush=True
-            )
+            size, seconds = bytes_a_token(llm, precision), seconds_a_token(llm, TOKENS)
+            speed = f"{1 / seconds:.0f} tokens/s, {size / seconds / limit:.0%} of that bandwidth"
+            print(f"{precision}: {size:,.0f} bytes a token, {speed}", flush=True)
             del llm
 
 

@@ -1,8 +1,14 @@
-"""The GPU race, as far as it can run without one."""
+"""The benchmarks of a GPU, as far as they can run without one."""
 
+import re
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
 import pytest
 
 from benchmarks import gpu as race
+from benchmarks import gpu_decoding
 
 
 def test_a_race_checks_the_answer_and_gives_a_wrong_one_no_ratio(emulator, monkeypatch):
@@ -35,3 +41,30 @@ def test_a_whole_model_in_half_precision(emulator):
     entry.inputs = tuple(x[:, :16] for x in entry.inputs)
     race.race_eager(entry, emulator.target, "cpu", lambda call: 1.0)
     assert entry.agrees
+
+
+@pytest.mark.slow
+def test_decoding_runs_a_tiny_model_and_counts_its_bytes(emulator, monkeypatch, capsys):
+    import cupy
+    import cupyx.profiler
+
+    sizes = dict(zip(gpu_decoding.SEVEN_BILLION, (64, 96, 4, 2, 2, 256)))
+    for name, value in {"SEVEN_BILLION": sizes, "PROMPT": 40, "WARM_UP": 2, "TOKENS": 2}.items():
+        monkeypatch.setattr(gpu_decoding, name, value)
+    monkeypatch.setenv("RELAX_NO_CACHE", "")  # so that it is restored afterwards
+    # The copy that measures the bandwidth needs a GPU. Here it takes one second.
+    array = SimpleNamespace(data=mock.Mock(cupy.cuda.MemoryPointer), nbytes=10**9)
+    monkeypatch.setattr(cupy, "zeros", lambda *_: array)
+    timer = mock.create_autospec(cupyx.profiler.benchmark)
+    timer.side_effect = lambda call, **_: call() and SimpleNamespace(gpu_times=np.ones((1, 20)))
+    monkeypatch.setattr(cupyx.profiler, "benchmark", timer)
+    emulator.settings["orders"] = (True,)
+
+    gpu_decoding.main([])
+    printed = capsys.readouterr().out
+    assert printed.startswith("a copy moves 2 GB/s")
+    layers, output = 2 * 64 * (2 * 64 + 2 * 32 + 3 * 96), 256 * 64
+    counted = [int(size.replace(",", "")) for size in re.findall(r"([\d,]+) bytes a token", printed)]
+    # The norms and the other small constants add a little.
+    assert counted == pytest.approx([2 * (layers + output), (18 * layers + 34 * output) / 32], abs=4000)
+    assert emulator.device.counts["replay"] >= 3
