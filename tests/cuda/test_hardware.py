@@ -1,14 +1,15 @@
 """The smallest checks, which `make gpu` begins with: a launch, each inline instruction against what it is
 defined to do, and the exchange of tensors. On the emulator they check that, and themselves."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
-from relax import op
+from relax import dtypes, op
 from relax.errors import BoundsError
 from relax.testing import assert_close
 from relax_target_cuda import nvrtc
+from relax_target_cuda.emit.primitives import memory_type
+from relax_target_cuda.instructions import INSTRUCTIONS
 from relax_target_cuda.runtime import cupy_driver
 from relax_target_cuda.runtime.driver import Call, Module
 from relax_target_cuda.runtime.tensor import DeviceTensor
@@ -106,21 +107,18 @@ def test_loading_matrices(gpu, transposed):
     np.testing.assert_array_equal(in_a_warp(body, given, 4).view(np.uint16).reshape(32, 4, 2), expected)
 
 
-MMA_TYPES = ["float16", "bfloat16", "float32", "int8_int8", "int8_uint8", "uint8_int8", "uint8_uint8"]
-
-
-@pytest.mark.parametrize(("gpu", "name"), sampled(MMA_TYPES), indirect=["gpu"])
-def test_the_tensor_cores(gpu, name):
-    types = [
-        np.dtype(ml_dtypes.bfloat16 if part == "bfloat16" else part) for part in (name.split("_") * 2)[:2]
-    ]
+@pytest.mark.parametrize(
+    ("gpu", "instruction"), sampled(INSTRUCTIONS), indirect=["gpu"], ids=lambda x: getattr(x, "function", x)
+)
+def test_the_tensor_cores(gpu, instruction):
+    types = list(map(dtypes.to_numpy, instruction.operands))
     depth, random = 32 // types[0].itemsize, np.random.default_rng(0)
     a, b = (random.integers(-99, 99, (rows, depth)).astype(dtype) for rows, dtype in zip((16, 8), types))
     left, right = a.view(np.uint32), b.view(np.uint32)
     fragments = [left[GROUP + 8 * lower, MEMBER + 4 * later] for later in (0, 1) for lower in (0, 1)]
     fragments += [right[GROUP, MEMBER + 4 * later] for later in (0, 1)]
-    sums = "int32" if "int" in name else "float"
-    body = f"""{sums} c[4] = {{1, 1, 1, 1}}; mma_{name}(c, in, in + 4);
+    sums = memory_type(instruction.sums)
+    body = f"""{sums} c[4] = {{1, 1, 1, 1}}; {instruction.function}(c, in, in + 4);
       for (int i = 0; i < 4; ++i) out[i] = (int32)c[i];"""
     product = a.astype(float) @ b.astype(float).T + 1
     expected = np.stack(

@@ -85,7 +85,8 @@ class CUDABackend(Backend):
 
     @classmethod
     def native_products(cls, target: Target) -> frozenset[str]:
-        return frozenset({"bfloat16", "float16", "int8"} if describe(target.options).has_mma else ())
+        machine = describe(target.options)
+        return frozenset(each for each in ("bfloat16", "float16", "int8") if machine.multiplies(each, each))
 
     @classmethod
     def cache_key(cls, target: Target) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from relax.errors import CompileError, DeviceError
 from relax_target_cuda import nvrtc
+from relax_target_cuda.instructions import BY_OPERANDS
 from relax_target_cuda.runtime import cupy_driver
 
 OPTIONS = ("arch", "multiprocessors", "tf32")
@@ -23,10 +24,10 @@ class Machine:
     multiprocessors: int
     tf32: bool
 
-    @property
-    def has_mma(self) -> bool:
-        """Whether it has the forms of `mma.sync` that the schedules use."""
-        return self.arch >= 80
+    def multiplies(self, a: str, b: str) -> bool:
+        """Whether the tensor cores have an instruction for operands of these types, and it may be used."""
+        found = BY_OPERANDS.get((a, b))
+        return found is not None and self.arch >= found.arch and (self.tf32 or not found.rounds_operands)
 
     @property
     def has_wgmma(self) -> bool:
@@ -63,6 +64,6 @@ def describe(options: Mapping[str, str]) -> Machine:
     if tf32 not in ("", "0", "1"):
         raise CompileError(f"-tf32 must be 0 or 1, not {tf32!r}")
     machine = Machine(arch, int(count), tf32 != "0")
-    if machine.tf32 and not machine.has_mma:
+    if machine.tf32 and not machine.multiplies("float32", "float32"):
         raise CompileError(f"-tf32 needs sm_80 or later, not sm_{arch}")
     return machine

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from relax import sym, tir
 from relax.sym import Dim
+from relax_target_cuda.instructions import MatrixInstruction
 
 WARP = 32
 """The threads that a multiprocessor runs in lockstep."""
@@ -121,12 +122,9 @@ class LoadMatrices(tir.Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Mma(tir.Stmt):
-    """`mma.sync`: a warp adds the product of two fragments of `dtype` to 16 by 8 `sums`.
+    """`mma.sync`: a warp adds the product of two fragments to 16 by 8 `sums`."""
 
-    For bytes, `dtype` names both types, as "uint8_int8" does.
-    """
-
-    dtype: str
+    instruction: MatrixInstruction
     sums: tir.Expr
     a: tir.Expr
     b: tir.Expr

@@ -160,8 +160,9 @@ class _Writer(ExpressionWriter):
                 return (
                     f"load_matrices<{str(transposed).lower()}>(&{self.place(fragments)}, &{self.place(row)});"
                 )
-            case gpu.Mma(dtype):
-                return f"mma_{dtype}({', '.join(f'&{self.place(part)}' for part in stmt.exprs())});"
+            case gpu.Mma(instruction):
+                addresses = (f"&{self.place(part)}" for part in stmt.exprs())
+                return f"{instruction.function}({', '.join(addresses)});"
         raise CompileError(f"the cuda target has no code for a {type(stmt).__name__} statement")
 
 

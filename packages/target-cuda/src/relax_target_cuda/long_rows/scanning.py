@@ -70,7 +70,7 @@ class _ScaledProducts(_Totals):
         exponent = tir.max(tir.min(total[1], 2 * _BIAS), 2 - 2 * _BIAS)
         halves = exponent >> 1, exponent - (exponent >> 1)
         first, second = (tir.reinterpret(half + _BIAS << _MANTISSA_BITS, "float64") for half in halves)
-        return (total[0] * first * second).astype(self.dtype)
+        return tir.cast(total[0] * first * second, self.dtype)
 
 
 class _Scan:

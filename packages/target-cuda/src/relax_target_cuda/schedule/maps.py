@@ -35,10 +35,13 @@ def schedule_map(plan: Plan, nest: Nest, enabled: Dim = 1) -> None:
         _transpose(plan, nest, across, enabled)
         return
     size, width = size_of(nest.axes), full_width(nest.place.dtype) if nest.axes else 1
-    if nest.axes and reductions(nest.value):
-        width = width_for(tir.extent_of(nest.axes[-1]), width)
-    elif len(nest.axes) > 1 and width_for(tir.extent_of(nest.axes[-1]), width) < width:
-        nest = _as_one_row(nest)
+    if len(nest.axes) > 1 or (nest.axes and reductions(nest.value)):
+        within_rows = width_for(tir.extent_of(nest.axes[-1]), width)
+        # Vectors that stay within a row serve all operands, so they are preferred even at half the width.
+        if within_rows * 2 >= width or reductions(nest.value):
+            width = within_rows
+        else:
+            nest = _as_one_row(nest)
     with plan.phase("map", sym.ceildiv(sym.ceildiv(size, width), _THREADS) * enabled, _THREADS) as block:
         number = block.name(block.number * _THREADS + block.thread, "vector")
         vector = Vectorizer(block, width)

@@ -15,7 +15,6 @@ from relax.lowering import Nest
 from relax_target_cuda.schedule.plan import Plan
 from relax_target_cuda.schedule.product.matrices import Matrices
 from relax_target_cuda.schedule.product.staging import unwidened
-from relax_target_cuda.schedule.product.sums import BYTES
 from relax_target_cuda.schedule.rows import schedule_formula
 
 _MAX_EXACT_DEPTH = 1 << 15
@@ -36,7 +35,7 @@ class _Factor:
         level, *parts = (
             expr.args if isinstance(expr, tir.Decoded) else (unwidened(expr), tir.const(1, expr.dtype))
         )
-        if level.dtype not in BYTES or not parts or any(depth in part.vars for part in parts):
+        if level.dtype not in ("int8", "uint8") or not parts or any(depth in part.vars for part in parts):
             return None
         scale, *offsets = (part.astype(expr.dtype) for part in parts)
         offset = next((offset for offset in offsets if offset is not tir.const(0, expr.dtype)), None)

@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 
 from relax import dtypes, sym, tir
 from relax.sym import Dim
+from relax_target_cuda.instructions import BY_OPERANDS
 from relax_target_cuda.schedule.block import Block
 from relax_target_cuda.schedule.plan import Plan
 from relax_target_cuda.schedule.product.feeds import DenseFeed, Feed, Staged, Tiling
@@ -87,7 +88,8 @@ class QuantizedFeed(Feed):
         self.plan, self.matrices, self.weights, self.row = plan, matrices, weights, row
         self.a, self.period = plan.flattened(matrices.a), weights.period
         self.data = _Data.of(self.a, matrices.depth)
-        self.dense = self._decoding_feed() if self.data is None or not plan.machine.has_mma else None
+        on_tensor_cores = self.data is not None and plan.machine.multiplies("int8", "int8")
+        self.dense = None if on_tensor_cores else self._decoding_feed()
         self.tilings = self.dense.tilings if self.dense else _TILINGS
 
     def _decoding_feed(self) -> DenseFeed:
@@ -210,8 +212,11 @@ class _ScaledProduct(TensorProduct):
     """
 
     def __init__(self, block: Block, tiles: _Tiles, weights: Weights, slices: int) -> None:
-        super().__init__(block, tiles.data, tiles.scales, slices, "float32")
+        super().__init__(block, tiles.data, tiles.scales, slices)
         self.tiles, self.weights, self.parts = tiles, weights, GROUP // weights.period
+
+    def _sum_type(self) -> str:
+        return "float32"
 
     def _multiplied(self, a: tir.Expr, quads: list[tir.Expr], part: int) -> tir.Buffer:
         """16 by 8 exact sums over the part of a group that shares a scale.
@@ -224,7 +229,7 @@ class _ScaledProduct(TensorProduct):
             block.store(b, half, quad if self.parts == 1 or half == part else 0)
         with block.unrolled(4) as number:
             block.store(sums, number, 0)
-        block.emit(Mma("int8_int8", sums[0], a, b[0]))
+        block.emit(Mma(BY_OPERANDS["int8", "int8"], sums[0], a, b[0]))
         return sums
 
     def accumulate(self, stage: Dim = 0, b_stage: Dim | None = None) -> None:

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 
 from relax import dtypes, sym, tir
 from relax.sym import Dim
+from relax_target_cuda.instructions import BY_OPERANDS, DEPTH_BYTES, MatrixInstruction
 from relax_target_cuda.machine import Machine
 from relax_target_cuda.schedule.block import Block
 from relax_target_cuda.schedule.product.epilogue import RESULT_PADDING
@@ -24,11 +25,8 @@ from relax_target_cuda.statements import WARP, Copy, LoadMatrices, Mma
 
 SUM_TYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64")
 """The types that products can be summed in."""
-BYTES = ("int8", "uint8")
 SQUARE = 16
 """The side of the squares that the tensor cores work on. `mma.sync` gives half of one, 16 by 8 sums."""
-_MMA_DEPTH_BYTES = 32
-"""How much of each row one `mma.sync` multiplies, whatever the type."""
 _MAX_UNROLLED_STEPS = 8
 """The most steps of the depth that are unrolled. With more, ptxas loads so far ahead that it spills."""
 
@@ -51,17 +49,18 @@ class Product(ABC):
         a: Tile,
         b: Tile,
         slices: int = 1,
-        dtype: str | None = None,
         down: int | None = None,
     ) -> None:
         self.block, self.a, self.b, self.slices, self._down = block, a, b, slices, down
         self.slice_threads = block.threads // slices
         self.slice = block.name(block.thread // self.slice_threads, "slice", slices)
-        dtype = dtype or ("int32" if a.buffer.dtype in BYTES else dtypes.arithmetic(a.buffer.dtype))
-        self.sums = block.local((a.outer * b.outer // self.slice_threads,), dtype, "sums")
+        self.sums = block.local((a.outer * b.outer // self.slice_threads,), self._sum_type(), "sums")
         self._arrange()
         with block.unrolled(int(self.sums.size)) as number:
             block.store(self.sums, number, 0)
+
+    def _sum_type(self) -> str:
+        return dtypes.arithmetic(self.a.buffer.dtype)
 
     @abstractmethod
     def _arrange(self) -> None:
@@ -184,6 +183,13 @@ class TensorProduct(Product):
     the rows `g` and `g + 8`.
     """
 
+    @property
+    def _instruction(self) -> MatrixInstruction:
+        return BY_OPERANDS[self.a.buffer.dtype, self.b.buffer.dtype]
+
+    def _sum_type(self) -> str:
+        return self._instruction.sums
+
     def _arrange(self) -> None:
         block, warps = self.block, self._grid(self.slice_threads // WARP)
         self._squares = [tile.outer // SQUARE // count for tile, count in zip((self.a, self.b), warps)]
@@ -193,7 +199,7 @@ class TensorProduct(Product):
             for place, count, squares in zip(places, warps, self._squares)
         ]
         self._lane = block.name(block.thread % WARP, "lane", WARP)
-        self._step = _MMA_DEPTH_BYTES // dtypes.itemsize(self.a.buffer.dtype)
+        self._step = DEPTH_BYTES // dtypes.itemsize(self.a.buffer.dtype)
         self.rows, self.row_members = self._squares[0] * 2, 4
 
     @property
@@ -235,10 +241,9 @@ class TensorProduct(Product):
 
     def _multiply(self, a: tir.Buffer, b: tir.Buffer) -> None:
         block, (down, across) = self.block, self._squares
-        types = self.a.buffer.dtype, self.b.buffer.dtype
         with block.unrolled(down) as i, block.unrolled(across) as j, block.unrolled(2) as half:
             sums = self.sums[sym.ravel((i, j * 2 + half, 0, 0), self._sums_shape)]
-            block.emit(Mma("_".join(types) if types[0] in BYTES else types[0], sums, a[i, 0], b[j, half * 2]))
+            block.emit(Mma(self._instruction, sums, a[i, 0], b[j, half * 2]))
 
     def accumulate(self, stage: Dim = 0, b_stage: Dim | None = None) -> None:
         with self._steps(self._step) as depth:
@@ -269,10 +274,9 @@ def position_in_mma(lane: Dim, lower: Dim, odd: Dim) -> tuple[Dim, Dim]:
 def choose_product(machine: Machine, *factors: tir.Expr) -> tuple[type[Product], list[tir.Expr]]:
     """How to multiply these factors, and each in the type that its tiles then have.
 
-    The tensor cores are used where that rounds no operand, and for float32 only with `-tf32`.
+    The tensor cores take the factors in the types that they are stored in, if they can, and else as they are.
     """
-    narrow = list(map(unwidened, factors))
-    types = {factor.dtype for factor in narrow}
-    if machine.has_mma and (types in ({"float16"}, {"bfloat16"}) or types <= set(BYTES)):
-        return TensorProduct, narrow
-    return TensorProduct if machine.tf32 and factors[0].dtype == "float32" else ScalarProduct, list(factors)
+    for first, *others in (map(unwidened, factors), factors):
+        if all(machine.multiplies(first.dtype, other.dtype) for other in others):
+            return TensorProduct, [first, *others]
+    return ScalarProduct, list(factors)
