@@ -32,7 +32,7 @@ from relax_target_cuda.statements import VECTOR_BYTES, WARP, HopperCall
 _GROUP_THREADS, _GROUP_ROWS, _COLUMNS, _WGMMA_DEPTH = 128, 64, 256, 16
 """The widest form of `wgmma`, m64n256k16. Its sums take 128 registers of each thread."""
 _GROUPS = 2
-"""The warpgroups of a block. ptxas can give each thread of two such the 168 registers that it needs."""
+"""The warpgroups of a block. ptxas reports 154 registers a thread, so a third would not fit."""
 _ROWS, _CONSUMERS = _GROUPS * _GROUP_ROWS, _GROUPS * _GROUP_THREADS
 _ELEMENT_BYTES = 2
 _LINE = 64
