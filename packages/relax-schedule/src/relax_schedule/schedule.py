@@ -67,7 +67,7 @@ def _as_number(factor: Any) -> Any:
 class Schedule:
     """Says how the kernels of `mod` run. A step that could change a result raises a `ScheduleError`.
 
-    `seed` is for the steps that sample. TVM's `debug_mask` and like `hints` change nothing here.
+    `seed` is for the steps that sample. `hints` takes TVM's options, such as `debug_mask`, and ignores them.
     """
 
     def __init__(self, mod: te.PrimFunc | ir.IRModule, *, seed: int | None = None, **hints: Any) -> None:

@@ -50,8 +50,9 @@ class PrimFunc(Printable):
             shared = tensor in results or tensor in inputs
             results.append(compute(tensor.shape, tensor, "copy") if shared else tensor)
         used = set().union(*(guard.cond.vars for guard in guards), *map(symbols_of, inputs))
-        orders = {}
+        orders: dict[str, tuple[int | None, ...]] = {}
         for tensor in stages(results):
+            orders.pop(tensor.name, None)  # a name stands for the last stage that has it
             if isinstance(tensor, Computed) and tensor.loop_order:
                 orders[tensor.name] = tensor.loop_order
             if type(tensor) is Tensor and tensor not in inputs:
