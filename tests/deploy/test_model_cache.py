@@ -6,7 +6,9 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -179,13 +181,22 @@ def test_one_file_for_several_cpus(path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="when a mapped file's times change depends on the system")
-def test_external_data_that_is_written_through_a_mapping_is_not_stale(tmp_path, hits, monkeypatch):
+@pytest.mark.parametrize("is_in_memory", [False, True])
+def test_data_that_is_written_through_a_mapping_is_not_stale(tmp_path, hits, monkeypatch, is_in_memory):
     monkeypatch.setattr(caching, "_MIN_REMEMBERED_BYTES", 0)
     monkeypatch.setattr(caching, "_SETTLED_SECONDS", 0)
-    if subprocess.check_output(["stat", "-fc", "%T", tmp_path]).strip() == b"tmpfs":
-        pytest.skip("a file in memory is never written back")
-    path = write(tmp_path / "model.onnx", 1, save_as_external_data=True, location="data")
-    weights = np.memmap(tmp_path / "data", np.float32, "r+")
-    for value in (2, 3):
-        weights[:] = value
-        assert hits(path) == (False, value)
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if is_in_memory else tmp_path) as folder:
+        path = write(Path(folder, "model.onnx"), 1, save_as_external_data=True, location="data")
+        weights = np.memmap(Path(folder, "data"), np.float32, "r+")
+        for value in (2, 3):
+            weights += 1
+            assert hits(path) == (False, value)
+
+        def build_then_write(*args, **keywords):
+            exe = build(*args, **keywords)
+            weights[:] = 5
+            return exe
+
+        weights[:], build = 4, relax.driver.import_and_build
+        monkeypatch.setattr(relax.driver, "import_and_build", build_then_write)
+        assert [hits(path) for _ in range(2)] == [(False, 4), (False, 5)]

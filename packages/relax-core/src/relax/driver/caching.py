@@ -24,7 +24,7 @@ import xxhash
 from relax import plugins
 from relax.errors import ModelError, RelaxError
 from relax.runtime import Executable, Target, cache, manifest
-from relax.runtime.files import recording_reads, version_of
+from relax.runtime.files import version_of, watching_reads
 from relax.runtime.saving import read_executable
 
 _log = logging.getLogger("relax")
@@ -39,16 +39,24 @@ File systems round times, so a file that changed more recently could change agai
 """
 
 
-def _hash_of_file(path: Path) -> str:
-    """The hash of a file's content.
+def _times_show_every_write(path: Path, status: os.stat_result) -> bool:
+    """Whether any later change of the file is sure to change its `st_ctime`, which no program can set.
 
-    A large file is read only once for each change. POSIX keeps the time of that, which no program can set.
+    Linux promises that on a disk of its own. In memory (tmpfs) a write through a mapping sets no time, and
+    an overlay or a network may hide such a file system. Those have no device, which shows as a major number
+    of 0. A read-only one may be an image, and two images may give different files the same times.
     """
+    if sys.platform != "linux" or time.time() - status.st_ctime <= _SETTLED_SECONDS:
+        return False
+    return os.major(status.st_dev) != 0 and not os.statvfs(path).f_flag & os.ST_RDONLY
+
+
+def _hash_of_file(path: Path) -> str:
+    """The hash of a file's content. A large file whose times can be trusted is read once per change."""
     if not path.is_file():  # reading a pipe or a device might never end
         raise FileNotFoundError(path)
     status = path.stat()
-    is_settled = os.name == "posix" and time.time() - status.st_ctime > _SETTLED_SECONDS
-    if status.st_size < _MIN_REMEMBERED_BYTES or not is_settled:
+    if status.st_size < _MIN_REMEMBERED_BYTES or not _times_show_every_write(path, status):
         return _hash_of_content(path)
     key = ["hash of", str(path.resolve()), repr((version_of(status), status.st_ctime_ns))]
     return cache.cached(key, lambda: _hash_once_written(path).encode()).decode()
@@ -59,7 +67,7 @@ def _hash_once_written(path: Path) -> str:
 
     Through a mapping, only the first write to a page sets the file's times, until the page is on disk.
     """
-    with path.open("rb") as file, contextlib.suppress(OSError):  # a read-only file system may refuse
+    with path.open("rb") as file:
         os.fsync(file.fileno())
     return _hash_of_content(path)
 
@@ -158,16 +166,22 @@ class CachedModel:
             given, content, [content, ending, repr(options), str(target), machine, *libraries, *compiler]
         )
 
-    def _entry(self, others: Sequence[str]) -> Path | None:
-        """`others` are the further files, by their paths from the model's folder."""
-        folder = Path() if isinstance(self.source, bytes) else self.source.parent
-        return cache.model_path([*self.key, *(f"{name} {_hash_of_file(folder / name)}" for name in others)])
+    @property
+    def _folder(self) -> Path:
+        return Path() if isinstance(self.source, bytes) else self.source.parent
+
+    def _entry(self, others: Mapping[str, str]) -> Path | None:
+        """`others` has the hashes of the further files, by their paths from the model's folder."""
+        return cache.model_path([*self.key, *(f"{name} {content}" for name, content in others.items())])
+
+    def _present_entry(self, others: Sequence[str]) -> Path | None:
+        return self._entry({name: _hash_of_file(self._folder / name) for name in others})
 
     def load(self, compile_anew: Callable[[], Executable]) -> Executable | None:
         """The cached model, if there is one. `compile_anew` is kept for listing its kernels."""
         try:
             others = cache.read(["files of", *self.key])
-            if others is None or (entry := self._entry(json.loads(others))) is None:
+            if others is None or (entry := self._present_entry(json.loads(others))) is None:
                 return None
             with cache.open_own(entry) as file:
                 exe = read_executable(file, str(entry), share=self.share, label=entry.stem)
@@ -177,7 +191,7 @@ class CachedModel:
 
         def again() -> Executable:
             with contextlib.suppress(OSError):
-                if _hash_of(self.source) == self.content and self._entry(json.loads(others)) == entry:
+                if _hash_of(self.source) == self.content and self._present_entry(json.loads(others)) == entry:
                     return compile_anew()
             raise ModelError("listing the kernels of a cached model needs its file, which has changed since")
 
@@ -186,17 +200,25 @@ class CachedModel:
 
     def store(self, compile_anew: Callable[[], Executable]) -> Executable:
         """Compile the model, and store it if nothing that it was read from has changed meanwhile."""
-        with recording_reads() as versions:
+        before: dict[str, tuple[object, str]] = {}
+
+        def note(name: str, status: os.stat_result) -> None:
+            if name not in before:
+                before[name] = version_of(status), ""
+                with contextlib.suppress(OSError):  # the frontend says what is wrong with the file
+                    before[name] = version_of(status), _hash_of_file(self._folder / name)
+
+        with watching_reads(note):
             exe = compile_anew()
         try:
-            entry = self._entry(list(versions))
             # A file that changed meanwhile may have been compiled from other bytes than were hashed.
-            folder = Path() if isinstance(self.source, bytes) else self.source.parent
-            unchanged = all(version_of((folder / name).stat()) == seen for name, seen in versions.items())
-            if entry is not None and unchanged and _hash_of(self.source) == self.content:
+            paths = {name: self._folder / name for name in before}
+            after = {name: (version_of(path.stat()), _hash_of_file(path)) for name, path in paths.items()}
+            entry = self._entry({name: content for name, (_, content) in after.items()})
+            if entry is not None and after == before and _hash_of(self.source) == self.content:
                 with cache.writing_model(entry, sum(array.nbytes for array in exe.constants)) as file:
                     manifest.write(file, [exe], label=entry.stem)
-                cache.write(["files of", *self.key], json.dumps(list(versions)).encode())
+                cache.write(["files of", *self.key], json.dumps(list(before)).encode())
         except (OSError, RelaxError) as error:
             _log.info("the compiled model is not cached: %s", error)
         return exe

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
@@ -16,7 +16,7 @@ PARTIAL = ".partial"
 """The ending of a file that is still being written. Only a killed process leaves one behind."""
 
 
-_reads: ContextVar[dict[str, tuple[int, ...]] | None] = ContextVar("reads", default=None)
+_watcher: ContextVar[Callable[[str, os.stat_result], None] | None] = ContextVar("watcher", default=None)
 
 
 def version_of(status: os.stat_result) -> tuple[int, ...]:
@@ -43,20 +43,19 @@ def _free_name(final: Path) -> Path:
 
 
 def note_read(name: str, status: os.stat_result) -> None:
-    """A frontend tells the cache that it reads this file too. `name` is its path from the model's folder."""
-    if (reads := _reads.get()) is not None:
-        reads.setdefault(name, version_of(status))
+    """A frontend tells the cache that it will read this file too, by its path from the model's folder."""
+    if (watcher := _watcher.get()) is not None:
+        watcher(name, status)
 
 
 @contextlib.contextmanager
-def recording_reads() -> Iterator[dict[str, tuple[int, ...]]]:
-    """The dict receives the name and the version of each file that this thread notes in the block."""
-    reads: dict[str, tuple[int, ...]] = {}
-    token = _reads.set(reads)
+def watching_reads(watcher: Callable[[str, os.stat_result], None]) -> Iterator[None]:
+    """Tell `watcher` of each file that this thread notes in the block."""
+    token = _watcher.set(watcher)
     try:
-        yield reads
+        yield
     finally:
-        _reads.reset(token)
+        _watcher.reset(token)
 
 
 @contextlib.contextmanager
