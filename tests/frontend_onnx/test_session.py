@@ -332,3 +332,46 @@ def test_a_bound_output_shows_later_runs():
 def test_output_names_may_be_any_iterable(sessions):
     for names in (iter(["z", "y"]), np.array(["z", "y"])):
         agree(sessions[0].run(names, {"x": X}), [-X, X + 5])
+
+
+def test_the_attributes_that_libraries_read(sessions):
+    def read(session):
+        names = [entry.name for entry in (*session._inputs_meta, *session._outputs_meta)]
+        return names, session._model_meta.producer_name, session._providers[-1]
+
+    assert read(sessions[0]) == read(sessions[1])
+
+
+def test_tensors_in_onnx_runtimes_own_options_are_used(tmp_path):
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(np.int64([7, 9]))
+    model = parse("g (int64[2] x, int64[k] w) => (y) { y = Mul(x, w) }", w=np.int64([1, 2]))
+    feed, options = {"x": np.int64([1, 10])}, onnxruntime.SessionOptions()
+    assert ours.InferenceSession(model, options).run(None, feed)[0].tolist() == [1, 20]
+    options.add_initializer("w", value)
+    assert ours.InferenceSession(model, options).run(None, feed)[0].tolist() == [7, 90]
+
+    stored, adapter, run_options = (
+        onnxruntime.AdapterFormat(),
+        onnxruntime.LoraAdapter(),
+        onnxruntime.RunOptions(),
+    )
+    stored.set_parameters({"w": value})
+    stored.export_adapter(str(tmp_path / "adapter"))
+    adapter.Load(str(tmp_path / "adapter"))
+    session = ours.InferenceSession(model)
+    assert session.run(None, feed, run_options)[0].tolist() == [1, 20]
+    run_options.add_active_adapter(adapter)
+    assert session.run(None, feed, run_options)[0].tolist() == [7, 90]
+
+
+def test_another_version_is_not_compiled_from_changed_external_data(tmp_path):
+    text = "g (float[n] a, float[n] b) => (y) { s = Add(a, b) y = Mul(s, w) }"
+    model = onnx.load_from_string(parse(text, w=np.float32([2])))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    session = ours.InferenceSession(tmp_path / "model.onnx")
+    with relax.runtime.replacing(tmp_path / "data") as file:
+        file.write(np.float32(3).tobytes())
+    a = normal(3)
+    agree(session.run(None, {"a": a, "b": a}), [4 * a])
+    with pytest.raises(RelaxError, match="data' has changed"):
+        session.run(None, {"a": a, "b": normal(1)})

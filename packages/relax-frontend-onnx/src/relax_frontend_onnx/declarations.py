@@ -74,6 +74,7 @@ def declarations(model: onnx.ModelProto) -> str:
         "inputs": [_declared(info, True) for info in graph.input if info.name not in constants],
         "overridable": [_declared(info, True) for info in graph.input if info.name in defaults],
         "outputs": [_declared(info, False) for info in graph.output],
+        "initializers": [proto.name for proto in graph.initializer],
         "model": facts,
     }
     return json.dumps(described, default=str)  # protobuf gives bytes for a string that is not UTF-8

@@ -32,6 +32,11 @@ class ModelFile:
     """The raw data of each of the main graph's initialisers, where `proto` is without it."""
     _external: dict[str, Snapshot] = field(default_factory=dict)
 
+    @property
+    def locations(self) -> list[str]:
+        """The files of external data that have been read, by their paths from the model's folder."""
+        return list(self._external)
+
     def external(self, location: str) -> Snapshot:
         """The file of external data at `location`, which must lie in the model's folder."""
         if location not in self._external:

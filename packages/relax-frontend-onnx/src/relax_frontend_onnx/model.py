@@ -131,5 +131,7 @@ def import_file(
         is_bare = len(results) == 1 and isinstance(results[0], ir.Expr | Narrow)
         body = importer.builder.close(outputs[0] if is_bare else ir.Tuple(outputs))
     attrs |= {"output_names": output_names, **_type_attributes(given, results)}
+    if file.locations:
+        attrs["onnx_external_data"] = file.locations
     main = ir.remove_unused(normal_function(params, body, None, importer.builder.is_pure, attrs))
     return ir.IRModule({**importer.builder.emitter.functions, "main": main})

@@ -33,13 +33,19 @@ def _read_varint(data: memoryview, position: int) -> tuple[int, int]:
     raise ModelError("it is not in protobuf's format")
 
 
-def _delimited(number: int, payload: bytes) -> bytes:
-    """The field `number` with `payload`, in the wire format."""
-    head, size = bytearray([number << 3 | _DELIMITED]), len(payload)
-    while size >= 0x80:
-        head.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*head, size]) + payload
+def _varint(value: int) -> bytes:
+    head = bytearray()
+    while value >= 0x80:
+        head.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*head, value])
+
+
+def field(number: int, value: int | bytes) -> bytes:
+    """The field `number` in the wire format. Its `value` is a count, a string of bytes or a message."""
+    if isinstance(value, int):
+        return _varint(number << 3 | _VARINT) + _varint(value)
+    return _varint(number << 3 | _DELIMITED) + _varint(len(value)) + value
 
 
 def _split(message: memoryview, number: int) -> Iterator[tuple[bool, memoryview]]:
@@ -80,7 +86,7 @@ def detach_weights(model: memoryview) -> tuple[bytes, list[memoryview | None]]:
 
     def graph(message: memoryview) -> bytes:
         parts = _split(message, _INITIALIZER)
-        return b"".join(_delimited(_INITIALIZER, tensor(part)) if found else part for found, part in parts)
+        return b"".join(field(_INITIALIZER, tensor(part)) if found else part for found, part in parts)
 
-    rest = [_delimited(_GRAPH, graph(part)) if found else part for found, part in _split(model, _GRAPH)]
+    rest = [field(_GRAPH, graph(part)) if found else part for found, part in _split(model, _GRAPH)]
     return b"".join(rest), weights

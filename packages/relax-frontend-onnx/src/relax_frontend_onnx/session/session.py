@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import threading
@@ -9,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from relax.driver import Model
 from relax.errors import InputError, RelaxError, ShapeError, StoppedError, UnsupportedError
 from relax_frontend_onnx.session.binding import IOBinding
 from relax_frontend_onnx.session.description import Description, ModelMetadata, NodeArg
+from relax_frontend_onnx.session.echo import Echo, is_of_onnx_runtime
 from relax_frontend_onnx.session.errors import failure, translated
 from relax_frontend_onnx.session.options import SessionOptions, asks_to_shrink, stop_flag_of
 from relax_frontend_onnx.session.source import Source
@@ -49,6 +52,12 @@ def _first_version(source: Source) -> tuple[Model | None, str]:
     return first, first.exe.routines[first.function].attrs["onnx_declarations"]
 
 
+def _replaced_initializers(options: Any, declarations: str) -> Mapping[str, Any]:
+    """What `add_initializer` has put into ONNX Runtime's own `SessionOptions`."""
+    names = json.loads(declarations)["initializers"] if is_of_onnx_runtime(options, "SessionOptions") else ()
+    return Echo(dict.fromkeys(names, "float32"), options).replaced() if names else {}
+
+
 class InferenceSession:
     """A compiled model behind the interface of `onnxruntime.InferenceSession`.
 
@@ -74,6 +83,9 @@ class InferenceSession:
         try:
             source = Source(given, options, keywords)
             first, declarations = _first_version(source)
+            if replaced := _replaced_initializers(options, declarations):
+                source.replace(replaced)
+                first, declarations = _first_version(source)
             if options.optimized_model_filepath:  # callers load that file later, and any equal model will do
                 source.save_copy(options.optimized_model_filepath)
         except RelaxError as error:
@@ -107,6 +119,10 @@ class InferenceSession:
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {name: {} for name in self.get_providers()}
+
+    # Libraries read these attributes of ONNX Runtime's class too.
+    _inputs_meta, _outputs_meta = property(methodcaller("get_inputs")), property(methodcaller("get_outputs"))
+    _model_meta, _providers = property(methodcaller("get_modelmeta")), property(methodcaller("get_providers"))
 
     def set_providers(
         self,
@@ -156,6 +172,8 @@ class InferenceSession:
                 return self._versions.run(feed, None)[1]
             if options.terminate:
                 raise StoppedError
+            if self._description.overridable and is_of_onnx_runtime(options, "RunOptions"):
+                feed |= self._adapters.replaced(options)
             with stop_flag_of(options) as stop:
                 model, results = self._versions.run(feed, stop)
         except StoppedError:
@@ -165,6 +183,11 @@ class InferenceSession:
         if asks_to_shrink(options):
             model.release_memory()
         return results
+
+    @functools.cached_property
+    def _adapters(self) -> Echo:
+        """An adapter in ONNX Runtime's own `RunOptions`, as for LoRA, overrides initialisers."""
+        return Echo({name: str(entry.dtype) for name, entry in self._description.overridable.items()})
 
     def run_async(
         self,

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 import relax
 from relax.driver import Model
 from relax.errors import ModelError, UnsupportedError
@@ -19,21 +21,32 @@ _OF_ONNX_RUNTIME = ("disabled_optimizers", "enable_fallback", "read_config_from_
 """Keywords that steer its own optimiser and providers, and so cannot matter here."""
 
 
+def _changed(path: str) -> ModelError:
+    return ModelError(f"this call needs another version of the model, but {path!r} has changed")
+
+
 class Source:
     """`options` are the session's, and `keywords` those of `relax.compile`."""
 
     def __init__(self, given: str | bytes, options: Any, keywords: Mapping[str, Any]) -> None:
         # Another version may be compiled much later, when the process has moved to another folder.
         self._given = given if isinstance(given, bytes) else os.path.abspath(given)
+        self._data_versions: dict[str, tuple[int, ...]] = {}
+        """The files of external data, as the first compile found them."""
         if isinstance(self._given, str):
             self._hold(self._given)
         self._keywords = {key: value for key, value in keywords.items() if key not in _OF_ONNX_RUNTIME}
         if options.intra_op_num_threads > 0:
             self._keywords.setdefault("threads", options.intra_op_num_threads)
         if initializers := getattr(options, "relax_initializers", None):
-            self._keywords["initializers"] = {name: as_array(value) for name, value in initializers.items()}
+            self.replace(initializers)
         if unsupported := getattr(options, "relax_unsupported", None):
             raise UnsupportedError(f"the session option {unsupported} is not supported")
+
+    def replace(self, initializers: Mapping[str, Any]) -> None:
+        """Compile with these values from now on. They are copied, since a later version must see the same."""
+        copies = {name: np.array(as_array(value)) for name, value in initializers.items()}
+        self._keywords["initializers"] = {**self._keywords.get("initializers", {}), **copies}
 
     def _hold(self, path: str) -> None:
         """Keep the file open, since programs remove or replace it once they have a session."""
@@ -54,7 +67,7 @@ class Source:
             if version_of(os.stat(self._given)) == self._version:
                 return self._given
         if version_of(os.fstat(self._file.fileno())) != self._version:
-            raise ModelError(f"this call needs another version of the model, but {self._given!r} has changed")
+            raise _changed(self._given)
         self._file.seek(0)
         return self._file.read()
 
@@ -64,7 +77,13 @@ class Source:
             keywords["shape_dict"] = {**keywords.get("shape_dict", {}), **shapes}
         if overridden:
             keywords["overridable"] = overridden
-        return relax.compile(self._original(), **keywords)
+        model = relax.compile(self._original(), **keywords)
+        for location in model.exe.routines[model.function].attrs.get("onnx_external_data", ()):
+            path = os.path.join(os.path.dirname(os.fsdecode(self._given)), location)
+            version = version_of(os.stat(path))
+            if self._data_versions.setdefault(location, version) != version:
+                raise _changed(path)
+        return model
 
     # These import `onnx`, which a start from the cache is spared.
 

@@ -50,6 +50,11 @@ def numpy_type(element_type: Any) -> np.dtype[Any]:
     return dtypes.to_numpy(_ELEMENT_TYPES[element_type])
 
 
+def element_type(dtype: str) -> int:
+    """ONNX's number for numpy's `dtype`."""
+    return _ELEMENT_TYPES.index(dtype)
+
+
 def require_cpu(device_type: str) -> None:
     if device_type != "cpu":
         raise UnsupportedError(f"a session's tensors are in the CPU's memory, and not on {device_type!r}")
@@ -113,7 +118,7 @@ class OrtValue:
         return tensor_type(self._array.dtype.name)
 
     def element_type(self) -> int:
-        return _ELEMENT_TYPES.index(self._array.dtype.name)
+        return element_type(self._array.dtype.name)
 
     def tensor_size_in_bytes(self) -> int:
         return self._array.nbytes
