@@ -46,6 +46,12 @@ def test_what_may_fail_is_hoisted_only_for_a_loop_that_runs():
         run(mod, 1, place=99)
 
 
+def test_a_loop_of_no_turns_divides_nothing_by_zero():
+    mod = module(lambda i, total: (total + op.divide(PLACE + 6, PLACE),), [relax.const(1, "int64")])
+    assert left_in_loop(mod) == ["add"]
+    assert [run(mod, count, place)[2] for count, place in ((0, 0), (2, 3))] == [[1], [7]]
+
+
 def test_what_grows_is_left_to_fuse_with_its_reader():
     mod = module(lambda i: op.broadcast_to(op.sum(W, 0), (64, 4)) * X[i])
     assert "sum" not in left_in_loop(mod)

@@ -67,10 +67,10 @@ def _cost_and_risk(binding: ir.Binding) -> tuple[bool, bool]:
         stages = te.stages(trace.outputs)
         if any(isinstance(stage, te.Written) for stage in stages):
             return True, True
-        kinds = {type(n) for s in stages if isinstance(s, te.Computed) for n in tir.nodes(s.body)}
+        nodes = list(tir.nodes(*(stage.body for stage in stages if isinstance(stage, te.Computed))))
         has_valid_shape = all(sym.nonnegative(dim) for output in trace.outputs for dim in output.shape)
-        may_fail = bool(trace.guards) or tir.Checked in kinds or not has_valid_shape
-        return tir.Reduce in kinds, may_fail
+        may_fail = bool(trace.guards) or any(map(tir.can_fail, nodes)) or not has_valid_shape
+        return any(isinstance(node, tir.Reduce) for node in nodes), may_fail
     if isinstance(value, ir.TupleGetItem):
         return False, not isinstance(value.tuple_value.ty, ir.TupleType)
     unknown = isinstance(value, ir.Call | ir.ControlFlow)
