@@ -131,6 +131,13 @@ def test_a_tied_table_is_kept_once_in_8_bits_and_a_table_of_cosines_wide():
         model(np.array([101]))
 
 
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_a_table_of_ids_stays_exact(precision):
+    table, ids = np.arange(6400, dtype="float32").reshape(100, 64), relax.var("ids", ("n",), "int64")
+    mod = relax.IRModule.from_expr(op.take(relax.const(table), ids, 0).astype("int64"))
+    np.testing.assert_array_equal(relax.compile(mod, precision=precision)([99, 7]), table[[99, 7]])
+
+
 def test_the_search_beats_plain_rounding_and_most_where_it_matters():
     rows, q4_0 = normal(64, 256), formats.get_format("q4_0")
     large = np.where(np.arange(256) % 32 == 0, 30.0, 1.0)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 
+import numpy as np
+
 from relax import dtypes, ir, sym
 from relax.errors import PassError
 from relax.plugins import suggestion
@@ -25,6 +27,8 @@ REARRANGING = (*VIEWS, "expand_dims", "squeeze", "flatten", "strided_slice")
 
 _MIN_TABLE_SIZE = 1 << 12
 """The fewest elements of a table that is rounded. Fewer save nothing worth their error. An estimate."""
+_SAMPLED_ROWS = 16
+"""How many rows of a table are read to tell what it holds."""
 
 
 class Dataflow:
@@ -179,6 +183,9 @@ def _is_embedding(flow: Dataflow, var: ir.Var, call: ir.Call) -> bool:
         return False
     if call.attrs.axis not in (0, -2) or call.attrs.mode != "fast":
         return False
+    sample = table[:: -(-len(table) // _SAMPLED_ROWS)].astype(np.float64)
+    if sample.any() and (sample == np.round(sample)).all():
+        return False  # whole numbers are ids or counts, for which a near value is no use
     views: list[ir.Expr] = [var]
     for view in views:
         for user in flow.users[view]:
