@@ -7,6 +7,7 @@ import pytest
 import relax
 from relax import op
 from relax.dtypes import to_numpy
+from tests.frontend_onnx import harness
 from tests.llvm.reference import compiled
 
 
@@ -71,3 +72,38 @@ def test_the_factors_of_gemm_are_not_rounded_to_16_bits(size, alpha):
         g (float16[2, 2] x) => (y) {{ y = Gemm<alpha={alpha:e}, beta={alpha:e}>(x, x, x) }}""")
     found = relax.compile(model)(np.full((2, 2), size, "float16"))
     np.testing.assert_allclose(found, alpha * (2 * size**2 + size), rtol=2e-3)
+
+
+OVERFLOWING = {
+    "a norm over channels": """m = ReduceMean<axes=[1]>(x) d = Sub(x, m) p = Mul(d, d)
+        v = ReduceMean<axes=[1]>(p) s = Sqrt(v) y = Div(d, s)""",
+    "a square with two readers": "p = Mul(x, x) s = ReduceMean<axes=[0]>(p) y = Div(p, s)",
+    "a product before a softmax": "t = Transpose<perm=[0,1,3,2]>(x) p = MatMul(x, t) y = Softmax(p)",
+    "pooling in another layout": "p = Mul(x, x) s = AveragePool<kernel_shape=[3,3]>(p) y = Sqrt(s)",
+    "a running sum": "p = Mul(x, x) a = Constant<value_int=1>() s = CumSum(p, a) y = Sqrt(s)",
+    "a batch norm": "p = BatchNormalization(x, large, small, small, small) y = Mul(p, small)",
+    "an exponent in float32": "p = Pow(x, two) s = GlobalAveragePool(p) y = Sqrt(s)",
+}
+
+
+@pytest.mark.parametrize("body", OVERFLOWING.values(), ids=OVERFLOWING)
+def test_float16_does_not_overflow_between_nodes_as_in_onnx_runtime(body):
+    weights = {
+        "large": np.full(8, 30, "float16"),
+        "small": np.full(8, 0.001, "float16"),
+        "two": np.float32(2),
+    }
+    proto = harness.model("float16[n, 8, h, 8] x", "y", body, 17, **weights)
+    data = (harness.floats(3, 8, 5, 8) * 300).astype("float16")
+    assert np.isfinite(harness.agree(proto, data, rtol=2e-3, atol=1e-3)(data)).all()
+
+
+def test_a_value_that_passes_between_kernels_equals_its_own_copies():
+    data = np.random.default_rng(0).permutation(189).reshape(9, 21).astype("float16")
+    x = relax.var("x", (9, 21), "float16")
+    scaled = x * 0.3
+    peaks, (best, _) = op.max(scaled, 0, keepdims=True), op.topk(op.flatten(scaled), 7)
+    results = [op.equal(scaled, peaks), scaled >= op.min(best), peaks]
+    is_peak, is_among_best, _ = relax.compile(relax.Function([x], results))(data)
+    np.testing.assert_array_equal(is_peak, data == data.max(0))
+    np.testing.assert_array_equal(is_among_best, data >= 182)

@@ -11,7 +11,7 @@ MATRIX = floats("n", "m")
 CUBE = floats("n", "m", "k")
 ON_FLOATS = "abs negative sign square floor ceil round trunc isnan isinf isfinite logical_not"
 SMOOTH = "exp expm1 erf sin cos tan atan sinh cosh tanh asinh sigmoid"
-PARTIAL = {"sqrt rsqrt log log1p": (0.1, 9), "asin acos atanh": (-0.9, 0.9), "acosh": (1.1, 9)}
+PARTIAL = {"sqrt rsqrt log log2 log10 log1p": (0.1, 9), "asin acos atanh": (-0.9, 0.9), "acosh": (1.1, 9)}
 COMPARISONS = "equal not_equal less less_equal greater greater_equal logical_and logical_or logical_xor"
 NUMPY_NAMES = {"mod": "fmod", "floor_mod": "mod", "log_add_exp": "logaddexp", "variance": "var"}
 
@@ -108,8 +108,13 @@ CASES = [
     ),
     case(
         "astype",
-        lambda x: [op.astype(x, "int8"), op.astype(x, "bool"), op.wrap_param(x, "float64")],
-        lambda x: [x.astype("int8"), x.astype("bool"), x.astype("float64")],
+        lambda x: [
+            op.astype(x, "int8"),
+            op.astype(x, "bool"),
+            op.wrap_param(x, "float64"),
+            op.narrowed(x, "float16"),
+        ],
+        lambda x: [x.astype("int8"), x.astype("bool"), x.astype("float64"), x.astype("float16")],
         MATRIX,
     ),
     reductions("sum prod", (0, 2), False),

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from relax import dtypes, ir
+from relax import dtypes, ir, op
 from relax.sym import Dim
 from relax_frontend_onnx.element_types import NARROW_BITS
 
@@ -139,3 +139,13 @@ def contents_of(expr: ir.Expr) -> NDArray[Any] | None:
 def widened(x: ir.Expr) -> ir.Expr:
     """`x` in the type that arithmetic on it is done in: float32 for 16-bit floats."""
     return x.astype(dtypes.arithmetic(x.dtype))
+
+
+def narrowed(x: ir.Expr, dtype: str) -> ir.Expr:
+    """A result that was worked out in a wider type, as `dtype`.
+
+    A cast would round it, and so overflow where ONNX Runtime, which stays in float32 between nodes, does not.
+    """
+    if x.dtype == dtype:
+        return x
+    return op.narrowed(x, dtype) if x.dtype == dtypes.arithmetic(dtype) else x.astype(dtype)

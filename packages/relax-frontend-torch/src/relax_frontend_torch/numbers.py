@@ -120,17 +120,7 @@ for _name in ("floor", "ceil", "trunc"):
 for _name in ("sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan"):
     _define(f"{_name} sym_{_name} _sym_{_name}", getattr(math, _name), _of_floats(getattr(op, _name)), None)
 
-
-def _log2(x: ir.Expr) -> Any:
-    """The logarithm to the base 2. It is exact for powers of two, since models round it to pad a length."""
-    estimate = op.log(x) / math.log(2)
-    whole = op.round(estimate)
-    shift = op.clip(whole, cast(0, x.dtype), cast(62, x.dtype))  # as far as an int64 can shift
-    power = op.left_shift(cast(1, "int64"), cast(shift, "int64"))
-    return op.where(op.equal(cast(power, x.dtype), x), whole, estimate)
-
-
-_define("log2 sym_log2 _sym_log2", math.log2, _of_floats(_log2), None)
+_define("log2 sym_log2 _sym_log2", math.log2, _of_floats(op.log2), None)
 _define("eq", operator.eq, op.equal, operator.eq)
 _define("ne", operator.ne, op.not_equal, operator.ne)
 _define("floordiv", operator.floordiv, floor_quotient, operator.floordiv)

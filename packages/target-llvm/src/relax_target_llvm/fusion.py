@@ -24,6 +24,7 @@ class CPUFusion(FusionPolicy):
     longest_chain = 3
     follows_schedules = True
     fuses_loops = True
+    widens_float16 = True
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine

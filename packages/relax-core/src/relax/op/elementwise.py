@@ -34,8 +34,13 @@ def in_float32(formula: Callable[[tir.Expr], tir.Expr]) -> Callable[[tir.Expr], 
     return lambda x: tir.narrow(formula(tir.widen(x)), x.dtype)
 
 
+@operator("narrowed")
 def narrowed(x: Tensor, dtype: str) -> Tensor:
-    """A result that was worked out in a wider type, as `dtype`. See `tir.narrow`."""
+    """A result that was worked out in a wider type, as `dtype`.
+
+    Unlike `astype`, it leaves a float32 unrounded for the next operator, as arithmetic on 16-bit floats does.
+    """
+    dtype = dtypes.canonical(dtype)
     return x if x.dtype == dtype else te.elementwise(lambda value: tir.narrow(value, dtype), x, name="narrow")
 
 
@@ -90,6 +95,8 @@ sqrt = _unary("sqrt", tir.sqrt, "The square root.")
 rsqrt = _unary("rsqrt", in_float32(tir.rsqrt), "One over the square root.")
 exp = _unary("exp", tir.exp, "The exponential.")
 log = _unary("log", tir.log, "The natural logarithm.")
+log2 = _unary("log2", tir.log2, "The logarithm to the base 2, which is exact at its powers.")
+log10 = _unary("log10", tir.log10, "The logarithm to the base 10, which is exact at its powers.")
 erf = _unary("erf", tir.erf, "The error function.")
 tanh = _unary("tanh", tir.tanh, "The hyperbolic tangent.")
 sin = _unary("sin", tir.sin, "The sine.")

@@ -2,6 +2,7 @@
 
 from relax import dtypes, te, tir
 from relax.op.definition import operator
+from relax.op.elementwise import narrowed
 from relax.op.manipulation import axis_or_flat, replace_at
 from relax.te import Tensor
 
@@ -12,6 +13,9 @@ def _scan(
     x, along = axis_or_flat(data, axis)
     result = dtypes.canonical(dtype or ("int64" if x.dtype == "bool" else x.dtype))
     size, wide = x.shape[along], dtypes.arithmetic(result)
+    # A running sum of float16 soon leaves its range, and what reads it may bring it back.
+    stored = wide if result == "float16" else result
+    x = x.astype(wide) if x.dtype == result == "float16" else x
 
     def write(builder: tir.Builder, out: Tensor) -> None:
         with builder.parallel(replace_at(x.shape, along)) as row:
@@ -24,7 +28,7 @@ def _scan(
                 if not exclusive:
                     builder.store(out, at, running)
 
-    return te.extern([(x.shape, result)], write, f"cum{kind}")[0]
+    return narrowed(te.extern([(x.shape, stored)], write, f"cum{kind}")[0], result)
 
 
 @operator("cumsum")

@@ -86,6 +86,8 @@ def cast(value: Operand, dtype: str) -> Expr:
     expr = as_expr(value)
     if expr.dtype == dtype:
         return expr
+    if isinstance(expr, Prim) and expr.op == "narrow" and expr.args[0].dtype == dtype:
+        return expr.args[0]  # it was never rounded
     if isinstance(expr, Const):
         with np.errstate(all="ignore"):
             array = np.array(expr.value, dtypes.to_numpy(expr.dtype))
@@ -98,9 +100,11 @@ def narrow(value: Expr, dtype: str) -> Expr:
 
     An operator that works in float32 ends so, and the next one in the kernel gets its whole result.
     """
-    if value.dtype == dtypes.arithmetic(dtype) != dtype and not isinstance(value, Const):
-        return Prim.make("narrow", dtype, value)
-    return cast(value, dtype)
+    if value.dtype != dtypes.arithmetic(dtype) or value.dtype == dtype or isinstance(value, Const):
+        return cast(value, dtype)
+    if isinstance(value, Prim) and value.op == "cast" and value.args[0].dtype == dtype:
+        return value.args[0]  # it was only widened
+    return Prim.make("narrow", dtype, value)
 
 
 def decisive(total: Expr) -> Expr:

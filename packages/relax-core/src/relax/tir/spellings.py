@@ -7,7 +7,7 @@ from typing import Any
 
 from relax import dtypes
 from relax.tir.expr import Expr, Operand
-from relax.tir.math import abs, log, power, sqrt
+from relax.tir.math import abs, log, max, min, power, round, sqrt
 from relax.tir.ops import as_expr, binary, cast, const, reinterpret, select
 
 bitwise_and, bitwise_or, bitwise_xor, shift_left, shift_right = (
@@ -68,10 +68,20 @@ def exp10(x: Operand) -> Expr:
     return power(10.0, x)
 
 
+_EXPONENTS = {2: (-1074, 1023), 10: (-307, 308)}
+"""For each base, the range of the powers that a float64 holds to its full precision."""
+
+
 def _logarithm(x: Operand, base: int) -> Expr:
-    """By way of float64, so that a narrower power of the base gives a whole number."""
-    natural = log(x)  # which refuses what is no float
-    return cast(binary("div", log(cast(x, "float64")), math.log(base)), natural.dtype)
+    """A power of the base gives a whole number, since programs go on to round it."""
+    dtype = log(x).dtype  # which refuses what is no float
+    estimate = log(cast(x, "float64")) / math.log(base)
+    if dtype != "float64":
+        return cast(estimate, dtype)  # the cast rounds the estimate's error away
+    # Only the logarithm of what is left beside the nearest power is rounded, and that of 1 is 0.
+    least, most = _EXPONENTS[base]
+    whole = min(max(round(estimate), least), most)
+    return as_expr(whole + log(x / power(const(base, dtype), whole)) / math.log(base))
 
 
 def log2(x: Operand) -> Expr:

@@ -7,7 +7,7 @@ from relax import op, sym
 from relax.ir import Expr
 from relax_frontend_onnx.node import Node, one_of
 from relax_frontend_onnx.registry import converter
-from relax_frontend_onnx.values import widened
+from relax_frontend_onnx.values import narrowed, widened
 
 
 @converter("LeakyRelu")
@@ -35,24 +35,24 @@ def elu(node: Node, x: Expr, *, alpha: float = 1.0) -> Any:
 
 @converter("Selu")
 def selu(node: Node, x: Expr, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Any:
-    return (op.nn.elu(widened(x), alpha) * gamma).astype(x.dtype)
+    return narrowed(op.nn.elu(widened(x), alpha) * gamma, x.dtype)
 
 
 @converter("Celu")
 def celu(node: Node, x: Expr, *, alpha: float = 1.0) -> Any:
     wide = widened(x)
-    return op.where(wide > 0, wide, op.expm1(wide / alpha) * alpha).astype(x.dtype)
+    return narrowed(op.where(wide > 0, wide, op.expm1(wide / alpha) * alpha), x.dtype)
 
 
 @converter("HardSigmoid")
 def hard_sigmoid(node: Node, x: Expr, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
-    return op.clip(widened(x) * alpha + beta, 0, 1).astype(x.dtype)
+    return narrowed(op.clip(widened(x) * alpha + beta, 0, 1), x.dtype)
 
 
 @converter("HardSwish")
 def hard_swish(node: Node, x: Expr) -> Any:
     wide = widened(x)
-    return (wide * hard_sigmoid(node, wide, alpha=1 / 6)).astype(x.dtype)
+    return narrowed(wide * hard_sigmoid(node, wide, alpha=1 / 6), x.dtype)
 
 
 @converter("Softplus")
@@ -63,19 +63,19 @@ def softplus(node: Node, x: Expr) -> Any:
 @converter("Softsign")
 def softsign(node: Node, x: Expr) -> Any:
     wide = widened(x)
-    return (wide / (op.abs(wide) + 1)).astype(x.dtype)
+    return narrowed(wide / (op.abs(wide) + 1), x.dtype)
 
 
 @converter("Mish")
 def mish(node: Node, x: Expr) -> Any:
     wide = widened(x)
-    return (wide * op.tanh(softplus(node, wide))).astype(x.dtype)
+    return narrowed(wide * op.tanh(softplus(node, wide)), x.dtype)
 
 
 @converter("Swish")
 def swish(node: Node, x: Expr, *, alpha: float = 1.0) -> Any:
     wide = widened(x)
-    return op.nn.silu(x) if alpha == 1 else (wide * op.sigmoid(wide * alpha)).astype(x.dtype)
+    return op.nn.silu(x) if alpha == 1 else narrowed(wide * op.sigmoid(wide * alpha), x.dtype)
 
 
 @converter("com.microsoft.QuickGelu")

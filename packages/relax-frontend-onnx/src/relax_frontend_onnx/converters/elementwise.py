@@ -10,7 +10,7 @@ from relax.errors import DTypeError, ModelError
 from relax.ir import Expr, Op, const
 from relax_frontend_onnx.node import Node, one_of
 from relax_frontend_onnx.registry import converter
-from relax_frontend_onnx.values import Symbolic, contents_of
+from relax_frontend_onnx.values import Symbolic, contents_of, narrowed
 
 _UNARY = {
     **{name: name.lower() for name in ("Abs", "Ceil", "Floor", "Round", "Sign", "Sqrt", "Exp", "Log")},
@@ -77,7 +77,7 @@ def power(node: Node, x: Expr, y: Expr) -> Any:
         common = "int64" if dtypes.is_integer(y.dtype) else "float64"
     else:
         common = dtypes.arithmetic(x.dtype)
-    return (x.astype(common) ** y.astype(common)).astype(x.dtype)
+    return narrowed(x.astype(common) ** y.astype(common), x.dtype)
 
 
 def _require_divisors(node: Node, a: Expr, b: Expr) -> None:

@@ -10,7 +10,7 @@ from relax_frontend_onnx.converters.normalization import layer_norm
 from relax_frontend_onnx.indices import positions, rows_at
 from relax_frontend_onnx.node import Node, one_of
 from relax_frontend_onnx.registry import converter
-from relax_frontend_onnx.values import widened
+from relax_frontend_onnx.values import narrowed, widened
 
 
 def _with_skip(node: Node, x: Expr, skip: Expr, bias: Expr | None) -> Any:
@@ -33,7 +33,7 @@ def skip_layer_norm(
 ) -> Any:
     total = _with_skip(node, x, skip, bias)
     y, *moments = layer_norm(node, total, gamma, beta, epsilon=epsilon)
-    return [y.astype(x.dtype), *(moments or [None, None]), total.astype(x.dtype)]
+    return [y.astype(x.dtype), *(moments or [None, None]), narrowed(total, x.dtype)]
 
 
 @converter("com.microsoft.SkipSimplifiedLayerNormalization")
@@ -43,9 +43,9 @@ def skip_rms_norm(
     total = _with_skip(node, x, skip, bias)
     y = op.nn.rms_norm(total, gamma, -1, epsilon).astype(x.dtype)
     if not node.wants(1) and not node.wants(2):
-        return [y, None, None, total.astype(x.dtype)]
+        return [y, None, None, narrowed(total, x.dtype)]
     inverse = op.rsqrt(op.mean(total * total, -1, keepdims=True) + epsilon).astype("float32")
-    return [y, op.zeros(inverse.shape, "float32"), inverse, total.astype(x.dtype)]
+    return [y, op.zeros(inverse.shape, "float32"), inverse, narrowed(total, x.dtype)]
 
 
 def embedded(

@@ -8,6 +8,7 @@ from relax.ir import Expr
 from relax_frontend_onnx.kernels.determinant import det
 from relax_frontend_onnx.node import Node
 from relax_frontend_onnx.registry import converter
+from relax_frontend_onnx.values import narrowed
 
 
 @converter("MatMul")
@@ -30,11 +31,11 @@ def gemm(
     if len(b.shape) != 2 or (len(a.shape) != 2 and node.opset < 29):
         raise ShapeError(f"it needs two matrices, not the shapes {a.shape} and {b.shape}")
     if c is None or beta == 0:
-        return _as(_scaled_product(transposed(a, transA), transposed(b, transB), alpha), a.dtype)
+        return narrowed(_scaled_product(transposed(a, transA), transposed(b, transB), alpha), a.dtype)
     y = _scaled_product(transposed(a, transA), transposed(b, transB), alpha, widen=beta != 1)
     node.builder.require_broadcast(c.shape, y.shape)
     c = c if y.dtype == a.dtype else c.astype(y.dtype)
-    return _as(y + (c if beta == 1 else c * beta), a.dtype)
+    return narrowed(y + (c if beta == 1 else c * beta), a.dtype)
 
 
 def _scaled_product(a: Expr, b: Expr, alpha: float, widen: bool = False) -> Any:
@@ -46,10 +47,6 @@ def _scaled_product(a: Expr, b: Expr, alpha: float, widen: bool = False) -> Any:
     is_narrow = a.dtype == b.dtype and a.dtype != wide
     y = op.matmul(a, b, wide if is_narrow and (widen or alpha != 1) else None)
     return y if alpha == 1 else y * alpha
-
-
-def _as(x: Expr, dtype: str) -> Expr:
-    return x if x.dtype == dtype else x.astype(dtype)
 
 
 @converter("Einsum")
@@ -87,4 +84,4 @@ def fused_matmul(
     transBatchB: int = 0,
 ) -> Any:
     y = _scaled_product(transposed(a, transA, transBatchA), transposed(b, transB, transBatchB), alpha)
-    return _as(y, a.dtype)
+    return narrowed(y, a.dtype)

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from relax import ir, op, sym
+from relax import dtypes, ir, op, sym
 from relax.errors import ModelError, UnsupportedError
 from relax.ir import Expr, Op
 from relax_frontend_onnx.indices import positions
 from relax_frontend_onnx.kernels.bounds import below
 from relax_frontend_onnx.node import Node, one_of
 from relax_frontend_onnx.registry import Ints, converter
-from relax_frontend_onnx.values import integers
+from relax_frontend_onnx.values import integers, narrowed
 from relax_frontend_onnx.windows import per_axis, windows
 
 
@@ -79,7 +79,8 @@ def _lp_norm(x: Expr, p: int, total: Callable[[Expr], Expr]) -> Any:
     if p < 1:
         raise ModelError(f"p must be at least 1, not {p}")
     # In float64 the powers of float32 values neither overflow nor vanish.
-    return (total(op.abs(x.astype("float64")) ** p) ** (1 / p)).astype(x.dtype)
+    norm = total(op.abs(x.astype("float64")) ** p) ** (1 / p)
+    return narrowed(norm.astype(dtypes.arithmetic(x.dtype)), x.dtype)
 
 
 @converter("LpPool")

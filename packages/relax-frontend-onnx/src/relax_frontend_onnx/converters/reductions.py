@@ -10,6 +10,7 @@ from relax_frontend_onnx.axes import are_fixed, marks, pick, without_marked
 from relax_frontend_onnx.kernels.dynamic import reduce
 from relax_frontend_onnx.node import Node
 from relax_frontend_onnx.registry import converter
+from relax_frontend_onnx.values import narrowed
 
 
 class _Reducer:
@@ -66,4 +67,4 @@ def reduction(
     if node.op_type in _FORMULAS:
         return _FORMULAS[node.op_type](over, data)
     wide = dtypes.arithmetic(data.dtype) if dtypes.is_float(data.dtype) else "float64"
-    return _FLOAT_FORMULAS[node.op_type](over, data.astype(wide)).astype(data.dtype)
+    return narrowed(_FLOAT_FORMULAS[node.op_type](over, data.astype(wide)), data.dtype)

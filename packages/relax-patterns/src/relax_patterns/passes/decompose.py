@@ -45,15 +45,18 @@ def batch_norm_as_affine(match: Match) -> ir.Expr | None:
     def along(vector: ir.Expr) -> ir.Expr:
         return _along(value_of, vector, call.attrs.axis, len(data.shape))
 
+    def narrowed(result: ir.Expr) -> ir.Expr:
+        return result if wide == data.dtype else op.narrowed(result, data.dtype)
+
     affine = None if is_decisive(match) else _scale_and_shift(value_of, given, call.attrs.epsilon, wide)
     if affine is not None:
-        return as_type(as_type(data, wide) * along(affine[0]) + along(affine[1]), data.dtype)
+        return narrowed(as_type(data, wide) * along(affine[0]) + along(affine[1]))
     # The operator's own steps, which round as it does.
     widened: list[Any] = [p and as_type(p, wide) for p in given]
     gamma, beta, mean, variance = widened
     factor = op.rsqrt(variance + call.attrs.epsilon)
     scaled = (as_type(data, wide) - along(mean)) * along(factor if gamma is None else factor * gamma)
-    return as_type(scaled if beta is None else scaled + along(beta), data.dtype)
+    return narrowed(scaled if beta is None else scaled + along(beta))
 
 
 def _scale_and_shift(

@@ -51,6 +51,9 @@ def _log_of_special(x: Expr) -> Expr:
 
 
 def log(x: Expr, bits: int | None = None) -> Expr:
+    if x.dtype == "float64" and bits is None:
+        # This is nearly always the nearest float64, as a C library's is, so `log(x) / log(b)` rounds alike.
+        return tir.select(_is_ordinary(x), _long_log(x).high, _log_of_special(x))
     e, m = _split(x)
     f, (high, low) = m - 1, pieces(LN2, precision(x) - EXPONENT_BITS, 2)
     s = f / (m + 1)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
-from relax import ir, te
+from relax import ir, te, tir
 from relax.ir.traversal import flatten
 from relax.lowering.tracing import Tracer, is_arithmetic, is_immediate, leaves
 from relax.op.core import CALL_TIR
@@ -43,13 +43,47 @@ class Operation:
         return call.op, call.attrs, *(arg.ty for arg in call.args), *numbers
 
 
+def _stored_wide(result: te.Computed) -> te.Tensor:
+    """A result of float16 arithmetic as two stages: one in float32, and its narrowing.
+
+    Readers compute the second themselves, so if the result must be stored for them, the first is. Whether a
+    square or a sum overflows then does not depend on where a kernel ends.
+    """
+    wide = te.Computed(result.axes, tir.widen(_formula(result)), result.name)
+    return te.compute(wide.shape, lambda *i: tir.narrow(wide[i], "float16"), "narrow", inline=True)
+
+
+def _formula(stage: te.Computed) -> tir.Expr:
+    """The body of `stage`, or if it is a view of a narrowing, that narrowing of a view."""
+    body = stage.body
+    if isinstance(body, tir.Load) and isinstance(body.buffer, te.Computed) and body.buffer.inline:
+        return body.buffer.at(body.dims)
+    return body
+
+
+def _may_be_unrounded(stage: te.Tensor) -> TypeGuard[te.Computed]:
+    """Whether `stage` is float16 arithmetic or a view of such, and no cast or choice among stored values."""
+    if stage.dtype != "float16" or not isinstance(stage, te.Computed):
+        return False
+    body = _formula(stage)
+    return isinstance(body, tir.Prim | tir.Reduce) and body.op not in ("cast", "if_then_else", "reinterpret")
+
+
 class TracedBlock(Tracer):
-    """The calls among `bindings` that are `wanted`, and the items that are taken of their tuples."""
+    """The calls among `bindings` that are `wanted`, and the items that are taken of their tuples.
+
+    `stays_wide` tells whether a float16 result may be stored in float32.
+    """
 
     def __init__(
-        self, bindings: Sequence[ir.Binding], wanted: Callable[[ir.Call], bool], functions: Mapping[str, Any]
+        self,
+        bindings: Sequence[ir.Binding],
+        wanted: Callable[[ir.Call], bool],
+        functions: Mapping[str, Any],
+        stays_wide: Callable[[ir.Var], bool],
     ) -> None:
         super().__init__(functions)
+        self._stays_wide = stays_wide
         self.traced: dict[ir.Var, Any] = {}
         """The tensor, or tuple of tensors, of each binding that was traced."""
         self.operations: dict[ir.Var, Operation] = {}
@@ -83,7 +117,11 @@ class TracedBlock(Tracer):
         results: list[te.Tensor] = []
         for tensor in leaves(result):
             shared = tensor in operands or tensor in results
-            results.append(te.compute(tensor.shape, tensor, "copy") if shared else tensor)
+            if shared:
+                tensor = te.compute(tensor.shape, tensor, "copy")
+            elif call.op is not CALL_TIR and _may_be_unrounded(tensor) and self._stays_wide(var):
+                tensor = _stored_wide(tensor)
+            results.append(tensor)
         stages = [
             stage
             for stage in te.stages(results, beyond=self.owners)
@@ -91,6 +129,9 @@ class TracedBlock(Tracer):
         ]
         if any(isinstance(size, te.DataSize) for stage in stages for size in te.symbols_of(stage)):
             return  # The host must read that size between two kernels, which LegalizeOps sees to.
+        # A view of a narrowing reads the stage behind that operand.
+        behind = (source for stage in stages for source in stage.inputs if source in self.owners)
+        operands += [source for source in dict.fromkeys(behind) if source not in operands]
         stages.sort(key=lambda stage: stage.serial)
         immediates = {tensor: self._immediates[tensor] for tensor in operands if tensor in self._immediates}
         operation = Operation(var, call, len(self.operations), operands, stages, results, guards, immediates)

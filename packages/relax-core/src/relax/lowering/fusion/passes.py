@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 
 from relax import ir, te
+from relax.analysis import decisive_values, is_called
 from relax.ir.rewrite import is_ordinary
 from relax.ir.traversal import children
 from relax.lowering.fusion.blocks import FusedBlock
@@ -67,11 +69,19 @@ class _Fuser:
     def _decide(self, func: ir.Function) -> bool:
         """Plan the kernels of all blocks of `func`, and say whether there was anything to fuse."""
         fused: list[FusedBlock] = []
+        decisive = functools.cache(
+            lambda: decisive_values(func, results_are_decisive=is_called(func, self.mod))
+        )
+
+        def stays_wide(var: ir.Var) -> bool:
+            # A value that is compared is rounded for all its readers, or it could differ from its own copy.
+            return self.policy.widens_float16 and var not in decisive()
+
         for seq in ir.sequences(func.seq):
             # From the last block to the first, so that all later uses of a block's variables are known.
             needed = dict.fromkeys(ir.used_vars(seq.body), Reason.RESULT)
             for block in reversed(seq.blocks):
-                traced = TracedBlock(block.bindings, self.wanted, self.mod.functions)
+                traced = TracedBlock(block.bindings, self.wanted, self.mod.functions, stays_wide)
                 self._note_uses(block, traced, needed)
                 if traced.operations:
                     own = {var: needed[var] for var in traced.traced if var in needed}

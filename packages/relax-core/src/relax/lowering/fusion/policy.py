@@ -22,6 +22,8 @@ class FusionPolicy:
     """The most formulas that one kernel may compute after each other."""
     follows_schedules = False
     """Whether the target takes a kernel with a user's schedule whole. If not, it is cut up like any other."""
+    widens_float16 = False
+    """Whether results of float16 arithmetic pass between kernels in float32, where they cannot overflow."""
     fuses_loops = False
     """Whether `takes_loop` is asked about each counted `Loop` whose turns only run kernels."""
 

@@ -125,9 +125,9 @@ def _filtered(x: Tensor, along: _Axis, method: str, alpha: float, exclude: bool,
 
     def element(*i: Dim) -> tir.Expr:
         def term(tap: Dim) -> tir.Expr:
-            return tir.as_expr(
-                x[replace_at(i, axis, tir.as_index(pixels[tap, i[axis]]))] * weights[tap, i[axis]]
-            )
+            pixel, share = x[replace_at(i, axis, tir.as_index(pixels[tap, i[axis]]))], weights[tap, i[axis]]
+            # A widened filter has spare taps, which must not bring in a NaN or an infinity from outside it.
+            return tir.select(share == 0, 0, pixel * share) if antialias else tir.as_expr(pixel * share)
 
         if antialias:
             k = te.reduce_axis(shape[0], "tap")
