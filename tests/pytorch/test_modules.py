@@ -1,5 +1,6 @@
 """`from_pytorch` and `from_fx`."""
 
+import copy
 import itertools
 
 import pytest
@@ -285,3 +286,37 @@ def test_attention_spreads_what_is_not_finite_as_eager_mode_does():
         assert_agrees(compiled, function, *spoiled, mask)
     operands[0][0, 0, 1, 0] = torch.nan
     assert compiled(*operands, mask)[0][0, 0, 1].tolist() == pytest.approx([torch.nan] * 4, nan_ok=True)
+
+
+class Carrying(nn.Module):
+    """Keeps a value from call to call in the way that `step` says."""
+
+    def __init__(self, step, first):
+        super().__init__()
+        self.step, self.kept = step, first
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def _hidden(layer, x):
+    layer.kept = x if layer.kept is None else layer.kept * 0.5 + x
+    return layer.kept + 1
+
+
+def _counted(layer, x):
+    layer.kept += 1
+    return x * layer.kept
+
+
+def _listed(layer, x):
+    layer.kept.append(x)
+    return torch.cat(layer.kept)
+
+
+@pytest.mark.parametrize(("step", "first"), [(_hidden, None), (_counted, 0), (_listed, [])])
+def test_a_value_that_is_carried_in_a_plain_attribute_is_refused(step, first):
+    model = nn.Sequential(Carrying(step, copy.copy(first)))
+    with pytest.raises(UnsupportedError, match=r"from call to call in its attributes \(0.kept\)"):
+        relax.compile(model, "numpy", example_inputs=(rand(2, 3),))
+    assert model[0].kept == first

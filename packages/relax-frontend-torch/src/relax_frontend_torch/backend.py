@@ -15,7 +15,7 @@ from relax.errors import InputError, UnsupportedError
 from relax.runtime import Target
 from relax_frontend_torch import registry
 from relax_frontend_torch.decompositions import rewrites
-from relax_frontend_torch.kept_whole import whole_resizes
+from relax_frontend_torch.kept_whole import idle_dropout_as_its_input, whole_resizes
 from relax_frontend_torch.layouts import refuse_reads_of_inputs, refuse_unknown_layouts
 from relax_frontend_torch.partition import partitioned
 from relax_frontend_torch.parts import warn_of_eager_mode
@@ -89,7 +89,7 @@ def _compiled(
         decompositions=rewrites(registry.converters()),
         keep_inference_input_mutations=True,
     )
-    with whole_resizes():
+    with whole_resizes(), idle_dropout_as_its_input():
         compiled: Callable[..., Any] = backend(module, examples)
     if not written:
         return compiled

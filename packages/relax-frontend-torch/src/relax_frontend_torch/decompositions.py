@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from relax.errors import UnsupportedError
-from relax_frontend_torch.kept_whole import whole_recurrent_layers
+from relax_frontend_torch.kept_whole import idle_dropout_as_its_input, whole_recurrent_layers
 from relax_frontend_torch.refusals import calls, may_draw
 from relax_frontend_torch.registry import key_of, name_of
 
@@ -58,12 +58,21 @@ def _with_checked_indices(rules: dict[Any, Callable[..., Any]]) -> dict[Any, Cal
     return {operator: wrap(rules[operator]) for operator, wrap in wrappers.items()}
 
 
+def _linspace(rule: Callable[..., Any], start: Any, end: Any, steps: int, **options: Any) -> Any:
+    """For integers, eager mode cuts the two ends to whole numbers first."""
+    dtype = options.get("dtype")
+    if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+        start, end = math.trunc(start), math.trunc(end)
+    return rule(start, end, steps, **options)
+
+
 @functools.cache
 def _all_rules() -> dict[Any, Callable[..., Any]]:
     """The rewrites into Core ATen, and the reference implementations of other operators."""
     references = {operator: rule for operator, rule in decomposition_table.items() if _is_pure_aten(operator)}
     rules = {**references, **torch.export.default_decompositions().materialize()}
     rules |= _with_checked_indices(rules)
+    rules[aten.linspace.default] = functools.partial(_linspace, rules[aten.linspace.default])
     del rules[aten.lift_fresh.default]  # tracing needs this one to recognise a tensor literal
     # Left whole, a norm that updates its statistics is recognised as training.
     return {operator: rule for operator, rule in rules.items() if not _updates_statistics(operator)}
@@ -99,7 +108,7 @@ def decomposed(program: ExportedProgram, supported: Container[str]) -> ExportedP
         if target in defaults and name_of(target) not in supported
     }
     try:
-        with warnings.catch_warnings(), whole_recurrent_layers():
+        with warnings.catch_warnings(), whole_recurrent_layers(), idle_dropout_as_its_input():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns about its own calls
             return program.run_decompositions(table)
     except Exception as error:

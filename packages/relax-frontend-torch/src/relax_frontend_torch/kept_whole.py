@@ -8,7 +8,7 @@ unrolled, which fixes its length. So those kernels are swapped out for the time 
 import functools
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -78,6 +78,18 @@ def whole_resizes() -> Iterator[None]:
             stack.enter_context(_with_kernel(packet.default, None, keys=()))
             stack.enter_context(_with_kernel(packet.vec, functools.partial(_with_sizes, packet.default)))
         yield
+
+
+def _dropout(x: torch.Tensor, rate: float, train: bool) -> torch.Tensor:
+    return torch.native_dropout(x, rate, train)[0] if train and rate else x
+
+
+def idle_dropout_as_its_input() -> AbstractContextManager[None]:
+    """Within the block, a dropout that drops nothing gives its very input, as in eager mode.
+
+    PyTorch's tracing kernel gives a copy, so that a write into the result would not reach the input.
+    """
+    return _with_kernel(torch.ops.aten.dropout.default, _dropout)
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """Tracing a module with `torch.export`, once more for each size of 1 that makes it take another branch."""
 
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations
 from types import SimpleNamespace
@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from relax.errors import ModelError, RelaxError
 from relax_frontend_torch.assumptions import all_hold, size_guards
+from relax_frontend_torch.attributes import attributes_restored, noting_assignments, refuse_carried_values
 from relax_frontend_torch.branches import recorded_decisions, size_code, squeezed_sizes
 from relax_frontend_torch.equivalence import do_the_same
 from relax_frontend_torch.kept_whole import whole_recurrent_layers
@@ -55,22 +56,6 @@ class Call:
         return replace(self.resized(dict.fromkeys(places, 1)), marks=marks)
 
 
-@contextmanager
-def _attributes_restored(model: torch.nn.Module) -> Iterator[None]:
-    """Undo what the block does to the attributes of the model's layers.
-
-    A layer that caches a tensor as it runs would otherwise be left holding a fake one, which has no values.
-    """
-    saved = [(vars(layer), dict(vars(layer))) for layer in model.modules()]
-    try:
-        yield
-    finally:
-        for attributes, before in saved:
-            for name in attributes.keys() - before.keys():
-                del attributes[name]
-            attributes.update(before)
-
-
 def traced(model: torch.nn.Module, call: Call, dynamic_shapes: Any = None) -> Version:
     """Export `model` on `call`, and record the decisions that it takes on sizes.
 
@@ -82,19 +67,22 @@ def traced(model: torch.nn.Module, call: Call, dynamic_shapes: Any = None) -> Ve
             dynamic_shapes[tensor] = {axis: mark for (i, axis), mark in call.marks.items() if i == position}
     try:
         with (
-            _attributes_restored(model),
+            attributes_restored(model),
+            noting_assignments(model) as changed,
             torch.set_grad_enabled(call.with_gradients),
             warnings.catch_warnings(),
             whole_recurrent_layers(),
             recorded_decisions() as decisions,
         ):
-            # Recurrent layers cause this one, about attributes of their own.
-            warnings.filterwarnings("ignore", r"The tensor attributes? self\S*\._flat_weights")
+            # Such attributes do no harm, or are refused below.
+            warnings.filterwarnings("ignore", r"The tensor attributes? .* assigned during export")
             program = torch.export.export(model, call.args, call.keywords, dynamic_shapes=dynamic_shapes)
     except RelaxError:
         raise
     except Exception as error:
         raise ModelError(f"PyTorch cannot trace the model on these inputs: {error}") from error
+    if changed:
+        refuse_carried_values(model, call.args, call.keywords, changed)
     is_evaluating = not any(module.training for module in model.modules())
     return Version(program, [*decisions, *squeezed_sizes(program)], is_evaluating=is_evaluating)
 

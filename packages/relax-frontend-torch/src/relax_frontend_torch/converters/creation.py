@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from relax import op, sym
+from relax import dtypes, op, sym
 from relax.ir import Expr
 from relax.sym import Dim
 from relax_frontend_torch.gradients import stopped
@@ -58,7 +58,9 @@ def arange(node: Node, start: Any, end: Any, step: Any, *_: Any) -> Any:
     if length is None or counts_by_one:
         return op.arange(start, end, step, node.dtype)
     # With the length that PyTorch found, a float step cannot round to one element more or less.
-    wide = "int64" if all(isinstance(x, int | sym.SymInt) for x in (start, step)) else "float64"
+    # For a result of integers, eager mode cuts the start and the step to whole numbers first.
+    is_whole = dtypes.is_integer(node.dtype) or all(isinstance(x, int | sym.SymInt) for x in (start, step))
+    wide = "int64" if is_whole else "float64"
     return op.arange(0, length, 1, wide) * cast(step, wide) + cast(start, wide)
 
 

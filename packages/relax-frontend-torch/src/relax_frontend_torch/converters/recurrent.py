@@ -35,6 +35,7 @@ def _layers(
         [x, [state] if isinstance(state, Expr) else state, params]
     )
     x = widened(permuted(x, [1, 0, 2]) if batch_first else x)
+    node.require(x.shape[0] > 0, "a recurrent layer is given a sequence of length 0")
     last = []
     # Both directions of a layer run in one loop, so each of their parameters is stacked.
     for start in range(0, layers * directions, directions):

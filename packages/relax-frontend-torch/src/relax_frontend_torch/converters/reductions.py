@@ -19,11 +19,19 @@ def _axes(x: Expr, axes: Axes) -> list[int]:
     return list(listed) if x.shape else []
 
 
+def _require_elements(node: Node, x: Expr, axes: Axes) -> None:
+    """Eager mode refuses to pick the greatest or the least of nothing."""
+    for axis in _axes(x, axes):
+        node.require(x.shape[axis] > 0, "the greatest or the least value of an empty dimension is asked for")
+
+
 def _reduction(whole: str, along: str, function: Callable[..., Any]) -> None:
     """Register a reduction under two names: of the `whole` tensor, and `along` some axes."""
 
     @converts(along)
     def convert(node: Node, x: Expr, axes: Axes = None, keep: bool = False, *_: Any) -> Any:
+        if function in (op.max, op.min):
+            _require_elements(node, x, axes)
         return function(widened(cast(x, node.dtype)), _axes(x, axes), keep)
 
     converts(whole)(lambda node, x, *_: convert(node, x))
@@ -52,11 +60,11 @@ _truth("all", op.min)
 def _extreme(name: str) -> None:
     value, position = getattr(op, name), getattr(op, f"arg{name}")
     converts(f"arg{name}")(lambda node, x, axis, keep: position(at_least_1d(widened(x)), axis, keep))
-    converts(f"{name}.dim")(
-        lambda node, x, axis, keep: [
-            function(at_least_1d(widened(x)), axis, keep) for function in (value, position)
-        ]
-    )
+
+    @converts(f"{name}.dim")
+    def convert(node: Node, x: Expr, axis: int, keep: bool) -> list[Expr]:
+        _require_elements(node, x, axis)
+        return [function(at_least_1d(widened(x)), axis, keep) for function in (value, position)]
 
 
 _extreme("max")
@@ -114,6 +122,8 @@ converts("median.dim")(
 @converts("linalg_vector_norm")
 def norm(node: Node, x: Expr, order: float, axes: Axes, keep: bool = False, _: Any = None) -> Any:
     x, listed = cast(x, arithmetic_dtype(node.dtype)), _axes(x, axes)
+    if order < 0 or order == math.inf:
+        _require_elements(node, x, listed)
     if math.isinf(order):
         return (op.max if order > 0 else op.min)(abs(x), listed, keep)
     if order == 0:

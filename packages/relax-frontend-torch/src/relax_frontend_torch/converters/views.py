@@ -178,6 +178,7 @@ def diagonal(node: Node, x: Expr, offset: int, first: int, second: int) -> Expr:
 def unfold(node: Node, x: Expr, axis: int, size: int, step: int) -> Expr:
     x = at_least_1d(x)
     axis %= len(x.shape)
+    node.require(x.shape[axis] >= size, f"unfold's window of {size} is longer than its dimension")
     windows = op.take(x, positions([(x.shape[axis] - size) // step + 1, size], [step, 1]), axis)
     return permuted(windows, [*(a for a in range(len(x.shape) + 1) if a != axis + 1), axis + 1])
 
@@ -216,6 +217,13 @@ def pad_constant(node: Node, x: Expr, widths: Sequence[Dim], value: Operand | No
 def pad(node: Node, x: Expr, widths: Sequence[Dim], mode: str, value: Operand | None = None) -> Any:
     """`widths` has what goes before and after each dimension, starting with the last."""
     pairs = [*zip(widths[::2], widths[1::2]), *[(0, 0)] * (len(x.shape) - len(widths) // 2)][::-1]
+    for size, (before, after) in zip(x.shape, pairs):
+        if mode == "constant":
+            cut = sym.minimum(before, 0) + sym.minimum(after, 0)
+            node.require(size + cut >= 0, "a negative padding removes more than there is")
+        elif mode != "replicate" and (before, after) != (0, 0):
+            most = size - 1 if mode == "reflect" else size
+            node.require(sym.maximum(before, after) <= most, f"a {mode} padding is too wide for its input")
     if mode in ("constant", "circular"):
         return op.nn.pad(x, pairs, mode, None if value is None else cast(value, x.dtype))
     # PyTorch pads first and then cuts, so a reflection may show entries that a negative width removes.
