@@ -94,6 +94,23 @@ def test_fields_with_zero_points(gpu, case):
     np.testing.assert_allclose(model(x), expected, atol=2e-6 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize(
+    ("gpu", "case"), sampled([(32, 96), (0, 96), (0, 1031), (32, 90)], 4), indirect=["gpu"]
+)
+def test_one_launch_gives_the_scales_and_the_levels_of_the_data(gpu, case):
+    (block, depth), (levels, scales) = case, formats.channel_levels(noise((20, case[1])))
+    constants = relax.const(levels), relax.const(scales)
+    model = gpu.compile(lambda x: nn.scaled_linear(x, *constants, block), ("m", depth))
+    for rows in (3, 0):
+        x = noise((rows, depth))
+        padded = np.pad(x, [(0, 0), (0, -depth % (block or depth))])
+        expected = (
+            rounded(padded, block)[:, :depth] @ (levels * scales[:, None]).T if rows else np.ones((0, 20))
+        )
+        np.testing.assert_allclose(model(x), expected, atol=1e-4)
+    assert len(model.exe.steps()) == 2
+
+
 def test_one_scale_a_row_leaves_the_sums_in_integers(gpu):
     (levels, scales), x = formats.channel_levels(noise((20, 80))), noise((9, 80))
     model = gpu.compile(lambda x: nn.scaled_linear(x, relax.const(levels), relax.const(scales), 0), x.shape)

@@ -1,10 +1,11 @@
-"""What the GPU adds to fusion: operands are padded or widened as they are loaded, so no copy is written."""
+"""What the GPU adds to fusion: padding and widening as operands are loaded, and rounding with its scales."""
 
 from __future__ import annotations
 
 from relax import te, tir
-from relax.lowering import FusionPolicy, Kind, kind_of
+from relax.lowering import FusionPolicy, Kind, PlannedKernel, kind_of
 from relax_target_cuda.schedule.product.staging import unwidened
+from relax_target_cuda.schedule.scaled_blocks import ScaledBlocks
 
 
 def _is_zero(expr: tir.Expr) -> bool:
@@ -21,6 +22,13 @@ def _only_widens(stage: te.Computed) -> bool:
 
 class GPUFusion(FusionPolicy):
     follows_schedules = True
+    longest_chain = 2
+
+    def may_chain(self, producer: PlannedKernel, reader: PlannedKernel) -> bool:
+        return producer.kind is Kind.REDUCTION and reader.kind < Kind.REDUCTION
+
+    def takes_chain(self, func: te.PrimFunc, constant: frozenset[int]) -> bool:
+        return ScaledBlocks.find(func) is not None
 
     def feeds_attention(self, stage: te.Computed) -> bool:
         return _only_widens(stage)

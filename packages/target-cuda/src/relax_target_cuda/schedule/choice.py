@@ -1,9 +1,12 @@
 """Which schedule a kernel gets.
 
-if it is written as loops:               `loops`, or `bound` if a user has scheduled them
-if it is a sum of products:              `product`
-if it is an attention:                   `attention`
-otherwise:                               `rows`, which leaves formulas with no long reduction to `maps`
+    if it is written as loops:               `loops`, or `bound` if a user has scheduled them
+    if it rounds blocks by their scales:     `scaled_blocks`
+    if it is a sum of products:              `product`
+    if it is an attention:                   `attention`
+    otherwise:                               `rows`, which leaves formulas with no long reduction to `maps`
+
+The first that applies is taken.
 """
 
 from __future__ import annotations
@@ -29,6 +32,7 @@ from relax_target_cuda.schedule.product.contraction import schedule_contraction
 from relax_target_cuda.schedule.product.planes import PackedTables
 from relax_target_cuda.schedule.product.sums import SUM_TYPES
 from relax_target_cuda.schedule.rows import schedule_formula
+from relax_target_cuda.schedule.scaled_blocks import ScaledBlocks
 from relax_target_cuda.schedule.vectors import full_width
 from relax_target_cuda.statements import Scheduled
 
@@ -40,7 +44,12 @@ def transposed_weights(func: te.PrimFunc, constants: Mapping[int, Array]) -> fro
     embedding table that is also the output layer is then stored once.
     """
     output = func.outputs[0]
-    if func.schedule or not isinstance(output, te.Computed) or not reductions(output.body):
+    if (
+        func.schedule
+        or func.outputs[1:]
+        or not isinstance(output, te.Computed)
+        or not reductions(output.body)
+    ):
         return frozenset()
     return frozenset(
         position
@@ -55,6 +64,9 @@ def schedule(
     """The kernel for calls whose inputs at the positions `constant` are known, and what to pass it."""
     is_scheduled, func = bool(func.schedule), lowered(func) if func.schedule else func
     plan, output = Plan(func, constant, machine), func.outputs[0]
+    if blocks := ScaledBlocks.find(func):
+        blocks.schedule(plan)
+        return plan.finish("rows")
     written = set(output.loops.outputs) if isinstance(output, te.Written) else {output}
     if set(te.stages(func.outputs)) - set(func.inputs) != written:
         raise CompileError("the kernel has several stages; the pipeline needs SplitKernels")

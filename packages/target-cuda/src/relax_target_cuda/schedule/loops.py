@@ -1,9 +1,11 @@
 """Kernels that are already loops, such as scans and scatters.
 
-for each statement at the top of the kernel:
-    a parallel loop                  a launch, with a thread for each iteration
-    loops that a user has bound      a launch, which `bound` writes
-    anything else                    a launch of one thread, shared with its neighbours of this kind
+    for each statement at the top of the kernel:
+        a parallel loop                  a launch, with a thread for each iteration
+        loops that a user has bound      a launch, which `bound` writes
+        anything else                    a launch of one thread, shared with its neighbours of this kind
+
+A launch ends before the next begins, so each statement sees all that the earlier ones have written.
 """
 
 from __future__ import annotations

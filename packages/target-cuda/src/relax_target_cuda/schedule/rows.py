@@ -12,13 +12,14 @@ idle, so they are cut into parts: one launch reduces each part, and a second red
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from relax import sym, tir
 from relax.lowering import Nest, reductions, size_of, spread, unconditional_nodes
 from relax.sym import Dim
-from relax_target_cuda.schedule.block import Block, power_of_two
+from relax_target_cuda.schedule.block import power_of_two
 from relax_target_cuda.schedule.maps import schedule_map
 from relax_target_cuda.schedule.plan import Plan, at_least
 from relax_target_cuda.schedule.row_group import RowGroup
@@ -46,15 +47,15 @@ def _longest(dim: Dim) -> float:
     return sym.bounds(dim)[1]
 
 
-def _row_reductions(nest: Nest) -> list[tir.Reduce]:
+def row_reductions(formula: tir.Expr) -> list[tir.Reduce]:
     """The reductions that a group can work on together, inner ones first.
 
     Such a one is always needed, and does not depend on the index of a reduction around it.
     """
-    bound = {axis for node in reductions(nest.value) for axis in node.axes}
+    bound = {axis for node in reductions(formula) for axis in node.axes}
     return [
         node
-        for node in unconditional_nodes(nest.value)
+        for node in unconditional_nodes(formula)
         if isinstance(node, tir.Reduce)
         and len(node.args) == 1
         and not node.vars & bound
@@ -64,7 +65,7 @@ def _row_reductions(nest: Nest) -> list[tir.Reduce]:
 
 def schedule_formula(plan: Plan, nest: Nest, may_split: bool = True) -> None:
     """Write a flattened nest: by rows if it has reductions that are worth a group, and else as a map."""
-    if not (found := _row_reductions(nest)):
+    if not (found := row_reductions(nest.value)):
         schedule_map(plan, nest)
         return
     # The first `rank` axes choose a row, and the reductions are the same along all later ones.
@@ -113,39 +114,54 @@ def _split(plan: Plan, nest: Nest, node: tir.Reduce) -> tuple[Nest, Nest] | None
     return each_part, replace(nest, value=tir.substitute(nest.value, {node: total}))
 
 
-def _group_sizes(nest: Nest, lengths: list[Dim]) -> list[tuple[int, Dim]]:
+def _by_rows(plan: Plan, nest: Nest, rank: int, found: list[tir.Reduce]) -> None:
+    outer, inner = nest.axes[:rank], nest.axes[rank:]
+
+    def write(group: RowGroup, row: Dim, exists: sym.Truth) -> None:
+        known: dict[Any, Any] = spread(outer, row)
+        for node in found:
+            of_row = tir.substitute(node, known)
+            assert isinstance(of_row, tir.Reduce)
+            known[node] = group.reduce(of_row)
+        with group.block.only_if(exists):
+            at = tir.Rewriter(known)
+            group.store(inner, at(nest.place), at(nest.value))
+
+    lengths = [size_of(inner), *(size_of(node.axes) for node in found)]
+    launch_groups(plan, size_of(outer), lengths, write, enabled=at_least(size_of(inner), 1))
+
+
+def launch_groups(
+    plan: Plan,
+    rows: Dim,
+    lengths: list[Dim],
+    write: Callable[[RowGroup, Dim, sym.Truth], None],
+    enabled: Dim = 1,
+) -> None:
+    """Launch a group for each row, of a size that suits passes of these `lengths`.
+
+    `write` is given the group, its row, and the condition on which it may store anything.
+    """
+    for members, is_chosen in _group_sizes(lengths):
+        threads = _THREADS if members <= WARP else members
+        groups = threads // members
+        with plan.phase("rows", sym.ceildiv(rows, groups) * enabled * is_chosen, threads) as block:
+            if groups == 1:
+                write(RowGroup(block, members), block.number, True)
+                continue
+            # Shuffles need the whole warp, so groups past the end do the last row again, and store nothing.
+            own = block.name(block.number * groups + block.thread // members, "group")
+            write(RowGroup(block, members), block.name(sym.minimum(own, rows - 1), "row"), own < rows)
+
+
+def _group_sizes(lengths: list[Dim]) -> list[tuple[int, Dim]]:
     """The sizes of group to write a launch for, each with the switch that says when it runs."""
     if (longest := max(map(_longest, lengths))) < float("inf"):
         wanted = max(int(longest) // _ELEMENTS_PER_THREAD, min(int(longest), WARP))
         return [(min(power_of_two(wanted), _MAX_GROUP), 1)]
-    if sym.free_vars(*lengths) & set(nest.axes):  # the length differs from row to row
+    if any(
+        sym.has_index(length) for length in lengths if not isinstance(length, int)
+    ):  # the length differs from row to row
         return [(_THREADS, 1)]
-    is_long = at_least(sym.maximum(*lengths), _LONG_ROW)
+    is_long = at_least(sym.maximum(*lengths, 0), _LONG_ROW)
     return [(WARP, 1 - is_long), (_MAX_GROUP // 2, is_long)]
-
-
-def _by_rows(plan: Plan, nest: Nest, rank: int, found: list[tir.Reduce]) -> None:
-    rows, results = size_of(nest.axes[:rank]), size_of(nest.axes[rank:])
-    for members, enabled in _group_sizes(nest, [results, *(size_of(node.axes) for node in found)]):
-        threads = _THREADS if members <= WARP else members
-        blocks = sym.ceildiv(rows, threads // members) * at_least(results, 1) * enabled
-        with plan.phase("rows", blocks, threads) as block:
-            _write_row(block, nest, rank, found, members)
-
-
-def _write_row(block: Block, nest: Nest, rank: int, found: list[tir.Reduce], members: int) -> None:
-    outer, inner, group = nest.axes[:rank], nest.axes[rank:], RowGroup(block, members)
-    row: Dim = block.number
-    exists: sym.Truth = True
-    if members < block.threads:
-        # Shuffles need the whole warp, so groups past the end do the last row again, and store nothing.
-        own = block.name(block.number * (block.threads // members) + block.thread // members, "group")
-        row, exists = block.name(sym.minimum(own, size_of(outer) - 1), "row"), own < size_of(outer)
-    known: dict[Any, Any] = spread(outer, row)
-    for node in found:
-        of_row = tir.substitute(node, known)
-        assert isinstance(of_row, tir.Reduce)
-        known[node] = group.reduce(of_row)
-    with block.only_if(exists):
-        at = tir.Rewriter(known)
-        group.store(inner, at(nest.place), at(nest.value))

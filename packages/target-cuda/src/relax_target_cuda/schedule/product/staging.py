@@ -1,8 +1,10 @@
 """Bringing tiles of a product's operands into shared memory.
 
-for each vector of the tile that falls to this thread:
-    if it is a plain copy of memory:   start `cp.async`, which writes zeros past the ends of the matrix
-    otherwise:                         evaluate the operand's formula, and store that
+    for each vector of the tile that falls to this thread:
+        if it is a plain copy of memory:   start `cp.async`, which writes zeros past the ends of the matrix
+        otherwise:                         evaluate the operand's formula, and store that
+
+`cp.async` goes on in the background and needs no registers, so it is used wherever it can be.
 """
 
 from __future__ import annotations

@@ -1,9 +1,11 @@
 """Multiplying two tiles in shared memory into sums in registers, with FMA or on the tensor cores.
 
-for each few elements of the tiles' depth:
-    a, b = this thread's parts of the two tiles      # into registers
-    for each of its rows and each of its columns:
-        sums[row, column] += a[row] . b[column]
+    for each few elements of the tiles' depth:
+        a, b = this thread's parts of the two tiles      # into registers
+        for each of its rows and each of its columns:
+            sums[row, column] += a[row] . b[column]
+
+Each value that a thread reads serves a whole row or column of its sums, so shared memory can keep up.
 """
 
 from __future__ import annotations
