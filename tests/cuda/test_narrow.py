@@ -81,15 +81,20 @@ def test_a_table_that_is_looked_up_and_multiplied_by_is_stored_once(gpu):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "case"), sampled([(4, 32, 1), (2, 16, 9), (8, 64, 9), (4, 16, 2)]), indirect=["gpu"]
+    ("gpu", "case"), sampled([(4, 32, 1), (2, 16, 9), (8, 64, 9), (4, 16, 2), (8, 16, 65)]), indirect=["gpu"]
 )
 def test_fields_with_zero_points(gpu, case):
+    """The last case has so many scales that the large tile would not fit in shared memory."""
     (bits, size, rows), random = case, np.random.default_rng(0)
-    fields, zeros = random.integers(0, 1 << bits, (21, 128)), random.integers(0, 1 << bits, (21, 128 // size))
+    fields, zeros = random.integers(0, 1 << bits, (66, 128)), random.integers(0, 1 << bits, (66, 128 // size))
     scales, x = noise(zeros.shape), noise((rows, 128))
-    weight = (fields.reshape(21, -1, size * bits // 8, 8 // bits) << np.arange(0, 8, bits)).sum(-1)
+    weight = (fields.reshape(66, -1, size * bits // 8, 8 // bits) << np.arange(0, 8, bits)).sum(-1)
     constants = map(relax.const, (weight.astype(np.uint8), scales, zeros.astype(np.float32)))
-    model = gpu.compile(lambda x: nn.matmul_nbits(x, *constants, bits, size, data_block=32), x.shape)
+    model = gpu.compile(
+        lambda x: nn.matmul_nbits(x, *constants, bits, size, data_block=32),
+        x.shape,
+        options="-multiprocessors=1",
+    )
     expected = rounded(x, 32) @ ((fields - zeros.repeat(size, 1)) * scales.repeat(size, 1)).T
     np.testing.assert_allclose(model(x), expected, atol=2e-6 * np.abs(expected).max())
 

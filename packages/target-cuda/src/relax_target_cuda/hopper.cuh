@@ -38,8 +38,8 @@ DEVICE void write_tensor_map(uint8* room, uint8* draft, const void* start, uint3
          :: "l"(map_in(room)), "r"(shared_address(draft)) : "memory");
 }
 
-// TMA caches maps by their address, and the same workspace holds other maps for other products. This fence drops
-// the old one. Some releases of ptxas do not wait for it to finish, but do for an empty group of bulk copies.
+// TMA caches maps by their address, and the same workspace holds other maps for other products. This fence
+// drops the old one. Some releases of ptxas do not wait for it, but do wait for an empty group of bulk copies.
 DEVICE void acquire_tensor_map(const uint8* room) {
   HOPPER("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;"
          "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" :: "l"(map_in(room)) : "memory");
@@ -83,9 +83,9 @@ DEVICE void wait_for_phase(uint64* barrier, uint32 parity) {
 
 DEVICE int32 of_first_lane(int32 x) { return __shfl_sync(~0u, x, 0); }
 
-// How wgmma is told of a tile in shared memory: its address and two strides, in units of 16 bytes, and in the top
-// bits the swizzle of 128 bytes. Groups of eight lines lie 1024 bytes apart. In a transposed tile, the squares of
-// 64 columns lie 8192 bytes apart. In any other, that stride is not used.
+// How wgmma is told of a tile in shared memory: its address and two strides, in units of 16 bytes, and in
+// the top bits the swizzle of 128 bytes. Groups of eight lines lie 1024 bytes apart. In a transposed tile, the
+// squares of 64 columns lie 8192 bytes apart. In any other, that stride is not used.
 DEVICE uint64 descriptor(const void* tile, bool transposed) {
   const uint64 leading = transposed ? 8192 : 16, stride = 1024;
   return (shared_address(tile) & 0x3FFFF) >> 4 | leading >> 4 << 16 | stride >> 4 << 32 | 1ull << 62;
@@ -112,8 +112,8 @@ template <int Pending> DEVICE void wait_for_wgmma() {
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
-// Four warps start adding a product of 64 by 16 and 16 by 256 elements to their sums. The last operands say: add
-// to the old sums, negate neither matrix, and transpose only the second, if at all.
+// Four warps start adding a product of 64 by 16 and 16 by 256 elements to their sums. The last operands say:
+// add to the old sums, negate neither matrix, and transpose only the second, if at all.
 #define WGMMA(name, type)                                                                             \
   template <bool Transposed> DEVICE void name(float* sums, const void* a, const void* b) {            \
     HOPPER("{ .reg .pred add; setp.eq.u32 add, 0, 0; "                                                \

@@ -21,7 +21,7 @@ from relax.sym import Dim
 from relax.te import Tensor
 
 _CHUNK = 128
-"""The elements that one thread takes. An estimate: two levels then cover the most common long rows."""
+"""The elements that one thread takes. An estimate: three levels then cover any vocabulary."""
 _MAX_LEVELS = 4
 """Limits the launches. The top level is scanned by one thread, and is one chunk for up to 2**28 elements."""
 

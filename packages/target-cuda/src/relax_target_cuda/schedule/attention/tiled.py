@@ -36,7 +36,7 @@ _MIN_FEATURES = 32
 _SYMBOLIC_HEAD_SIZE = 64
 """The size that tiles are made for if that of a head is a symbol. It is the commonest."""
 _MAX_SUM_REGISTERS = 96
-"""The most registers of a thread for scores and sums together. With more, ptxas reports spills."""
+"""The most registers of a thread for scores and sums together. An estimate, at which none spill."""
 _RESIDENT = 2
 """The blocks that must fit in a multiprocessor's registers. Left to guess, ptxas spills to make room for more
 blocks than shared memory could hold."""

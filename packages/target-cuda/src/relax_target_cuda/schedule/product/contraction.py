@@ -16,13 +16,13 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import reduce
 
-from relax import dtypes, sym, tir
+from relax import sym, tir
 from relax.lowering import Contraction, Nest
 from relax.sym import Dim
 from relax_target_cuda.schedule.block import Block
 from relax_target_cuda.schedule.maps import schedule_map
 from relax_target_cuda.schedule.plan import Plan, at_least
-from relax_target_cuda.schedule.product.epilogue import RESULT_PADDING, write_tile
+from relax_target_cuda.schedule.product.epilogue import write_tile
 from relax_target_cuda.schedule.product.feeds import DenseFeed, Feed, Tiling, is_busy
 from relax_target_cuda.schedule.product.hopper import schedule_hopper
 from relax_target_cuda.schedule.product.integer import as_integer_product
@@ -70,7 +70,8 @@ class _Schedule:
 
         undecided, switches = plan.size(1 - has_few_rows, "undecided"), dict[Tiling, Dim]()
         for tiling in larger:
-            if not sym.same(chosen := plan.size(sym.minimum(undecided, self._suits(tiling)), "chosen"), 0):
+            chosen = plan.size(sym.minimum(undecided, self._suits(tiling)), "chosen")
+            if not sym.same(chosen, 0) and self._fits(feed, tiling):
                 switches[tiling], undecided = chosen, plan.size(undecided - chosen, "undecided")
         aligned = feed.aligned(plan.size(sym.total(switches.values()), "tiled")) if switches else feed
         for tiling, chosen in switches.items():
@@ -88,11 +89,16 @@ class _Schedule:
 
     def _suits(self, tiling: Tiling) -> Dim:
         """The switch for whether such tiles keep the GPU busy, and are more than half full each way."""
-        result_bytes = tiling.side * (tiling.side + RESULT_PADDING) * dtypes.itemsize(self.result.dtype)
-        if result_bytes > self.plan.machine.shared_bytes:
-            return 0
         are_filled = (at_least(size, tiling.side // 2 + 1) for size in (self.rows, self.columns))
         return sym.minimum(is_busy(self.plan, self._tiles(tiling)), *are_filled)
+
+    def _fits(self, feed: Feed, tiling: Tiling) -> bool:
+        """Whether the stages, and after them the sums, fit in shared memory. A draft counts the bytes."""
+        draft = Block(tiling.threads)
+        with draft.reusing_shared():
+            _, product = feed.stage(draft, tiling)
+        product.to_shared_memory()
+        return draft.shared_bytes <= self.plan.machine.shared_bytes
 
     def _launch_split(self, feed: Feed, tiling: Tiling, enabled: Dim) -> None:
         """Tiles whose depth is split among as many blocks as there are multiprocessors for.

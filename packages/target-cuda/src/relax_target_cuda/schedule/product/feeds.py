@@ -59,8 +59,8 @@ class Tiling:
         return (256 if self.side > 64 else max(384, 2 * self.threads)) // self.threads
 
 
-# The large tile is the largest whose sums fit in registers. The depths and the stages are estimates, which
-# keep each tiling within the shared memory of every GPU that it is used on.
+# The large tile is the largest whose sums fit in registers. The depths and the stages are estimates. A
+# larger tiling that does not fit in a GPU's shared memory is left out for it.
 _TILINGS: dict[type[Product], tuple[Tiling, ...]] = {
     # A thread has 8 by 8 sums in the large tile, and 4 by 4 in the others.
     ScalarProduct: (

@@ -40,7 +40,7 @@ from relax_target_cuda.schedule.vectors import Vectorizer, full_width, is_vector
 from relax_target_cuda.statements import VECTOR_BYTES, Copy, Mma
 
 # For int8 data. The large tile has twice the threads of a dense one, since scales take registers too. The
-# depths and the stages are estimates, within 99 KB of shared memory for 8-bit weights with offsets.
+# depths and the stages are estimates.
 _TILINGS = (
     Tiling("large", side=128, depth_bytes=128, threads=256, stages=2),
     Tiling("medium", side=64, depth_bytes=128, threads=128, stages=3),
