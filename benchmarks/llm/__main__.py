@@ -1,7 +1,6 @@
 """Language models against llama.cpp on the same GGUF files. Each part runs alone, for any of the files."""
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
@@ -137,11 +136,9 @@ def batch(options: argparse.Namespace) -> str:
 
 
 def start(options: argparse.Namespace) -> str:
-    with_bytecode = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # as an installed package has
-
     def once(engine: str, path: Path) -> list[float]:
         command = [sys.executable, "-m", "benchmarks.llm.starting", engine, path, str(options.threads)]
-        return list(map(float, subprocess.check_output(command, env=with_bytecode).split()))
+        return list(map(float, subprocess.check_output(command).split()))
 
     rows = [["file", "MB", "import, ms", "then to a token, ms", "ratio of the sums", "peak MB"]]
     for kind in options.kinds:
