@@ -32,7 +32,8 @@ def _round(worker: subprocess.Popen) -> float:
 
 def race(windows: guests.Guest, name: str) -> tuple[float, float]:
     """The seconds of a call on Linux and on Windows."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    # Under Wine, Python does not start if it inherits a plain file as one of its streams.
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with ExitStack() as stack:
         inputs = Path(stack.enter_context(tempfile.TemporaryDirectory()), "inputs.npz")
         np.savez(inputs, **make_inputs(name))
