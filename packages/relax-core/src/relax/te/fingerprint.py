@@ -47,7 +47,9 @@ class _Writer:
             is_commutative = dim.op not in ("floordiv", "floormod")
             return f"{dim.op}({','.join(sorted(args) if is_commutative else args)})"
         # Sorted as text, because the canonical order depends on when the symbols were made.
-        terms = sym.terms_of(dim).items()
+        # A value from data is numbered when it is first met, so the terms are also visited in an order of
+        # their own: that of their factors.
+        terms = sorted(sym.terms_of(dim).items(), key=lambda term: term[1])
         return "+".join(sorted("*".join([*sorted(map(self.dim, monomial)), str(c)]) for monomial, c in terms))
 
     def expr(self, expr: tir.Expr) -> str:
