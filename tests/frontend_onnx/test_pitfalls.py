@@ -149,6 +149,13 @@ def test_resize_uses_the_given_scale_and_modes():
     agree(proto, floats(1, 2, 5, 3), floats(3, 2, 10, 3))
 
 
+@pytest.mark.parametrize(("dtype", "opset"), [("uint8", 18), ("int8", 18), ("uint8", 10)])
+def test_interpolated_bytes_are_cut_towards_zero(dtype, opset):
+    body = f'y = Resize<mode="linear">(x, {"" if opset < 11 else ", "} scales)'
+    proto = model(f"{dtype}[n, 2, h, 3] x", "y", body, opset, scales=f32([1, 1, 2, 4]))
+    agree(proto, np.random.default_rng(0).integers(256, size=(2, 2, 5, 3)).astype(dtype))
+
+
 def test_softmax_flattens_before_opset_13():
     body = "a = Softmax(x) b = LogSoftmax<axis=2>(x) c = Hardmax(x)"
     agree(model("float[n, 2, 3, 2] x", "a, b, c", body, 11), floats(1, 2, 3, 2), floats(3, 2, 3, 2))

@@ -60,6 +60,15 @@ def _by_scales(
     return [axes[i] for i in changed], sizes, None if whole else op.take(scales, integers(changed), 0)
 
 
+def _result_type(x: Expr, method: str, antialias: int = 0) -> str:
+    """The type to resize into, before a cast to that of `x`.
+
+    ONNX Runtime cuts linearly interpolated bytes towards zero, as such a cast does, and its quantisers leave
+    resizes on bytes. The operator would round them.
+    """
+    return "float32" if x.dtype in ("int8", "uint8") and method == "linear" and not antialias else x.dtype
+
+
 @converter("Resize")
 def resize(
     node: Node,
@@ -101,7 +110,12 @@ def resize(
         scales = op.broadcast_to(factor, old.shape)
     region = _given(roi) if coordinates == "tf_crop_and_resize" else None
     options = (method, coordinates, nearest_mode, cubic_coeff_a, exclude_outside, extrapolation_value)
-    return op.image.resize(x, new, scales, region, along, *options, antialias=bool(antialias)) if along else x
+    if not along:
+        return x
+    result_type = _result_type(x, method, antialias)
+    return op.image.resize(x, new, scales, region, along, *options, result_type, bool(antialias)).astype(
+        x.dtype
+    )
 
 
 @converter("Upsample")
@@ -115,7 +129,12 @@ def upsample(node: Node, x: Expr, scales: Expr, *, mode: str = "nearest") -> Any
         larger = [sym.maximum(size, x.shape[axis]) for axis, size in zip(along, new)]
         x = op.image.resize(x, larger, op.maximum(factors, 1), None, along, method, "asymmetric", "floor")
         return op.image.resize(x, new, op.minimum(factors, 1), None, along, method, "asymmetric", "ceil")
-    return op.image.resize(x, new, factors, None, along, method, "asymmetric", "floor") if along else x
+    if not along:
+        return x
+    y = op.image.resize(
+        x, new, factors, None, along, method, "asymmetric", "floor", out_dtype=_result_type(x, method)
+    )
+    return y.astype(x.dtype)
 
 
 @converter("GridSample", "com.microsoft.GridSample")
