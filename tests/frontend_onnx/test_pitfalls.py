@@ -156,6 +156,18 @@ def test_interpolated_bytes_are_cut_towards_zero(dtype, opset):
     agree(proto, np.random.default_rng(0).integers(256, size=(2, 2, 5, 3)).astype(dtype))
 
 
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_a_resize_to_sizes_from_data_keeps_a_nan_in_its_own_image(mode):
+    proto = model("float[n, c, 4, 4] x, int64[4] sizes", "y", f'y = Resize<mode="{mode}">(x, "", "", sizes)')
+    x = floats(3, 3, 4, 4)
+    x[1, 1] = np.nan
+    agree(proto, (x, ints(3, 3, 7, 5)))
+
+
+def test_integers_shrink_by_a_fraction():
+    agree(model("int32[n] x", "y", "y = Shrink<bias=1.5, lambd=1.5>(x)"), np.arange(-4, 5, dtype=np.int32))
+
+
 def test_softmax_flattens_before_opset_13():
     body = "a = Softmax(x) b = LogSoftmax<axis=2>(x) c = Hardmax(x)"
     agree(model("float[n, 2, 3, 2] x", "a, b, c", body, 11), floats(1, 2, 3, 2), floats(3, 2, 3, 2))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from relax import op, sym
+from relax import dtypes, op, sym
 from relax.ir import Expr
 from relax_frontend_onnx.node import Node, one_of
 from relax_frontend_onnx.registry import converter
@@ -26,6 +26,13 @@ def prelu(node: Node, x: Expr, slope: Expr) -> Any:
 @converter("ThresholdedRelu")
 def thresholded_relu(node: Node, x: Expr, *, alpha: float = 1.0) -> Any:
     return op.where(x > alpha, x, 0)
+
+
+@converter("Shrink")
+def shrink(node: Node, x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
+    """Integers go through floats, since the standard's function would cut `bias` and `lambd` first."""
+    wide = widened(x) if dtypes.is_float(x.dtype) else x.astype("float64")
+    return narrowed(op.where(wide < -lambd, wide + bias, op.where(wide > lambd, wide - bias, 0)), x.dtype)
 
 
 @converter("Elu")

@@ -119,7 +119,13 @@ def _filtered(x: Tensor, along: _Axis, method: str, alpha: float, exclude: bool,
         value = filter_weight(method, (at - along.coordinate(o)) / stretch, alpha)
         return tir.select((at >= 0) & (at < along.old), value, 0) if exclude else value
 
-    pixels = te.compute(shape, lambda tap, o: pixel_at(position(tap, o), along.old), "pixels")
+    def pixel_of(tap: Dim, o: Dim) -> tir.Expr:
+        # An axis may turn out to keep its size, as the batch does where the sizes are data. Its taps of
+        # weight 0 then read the entry's own place, or a NaN would spread to the neighbouring images.
+        is_idle = tir.as_expr(sym.equal(along.new, along.old)) & (weight(tap, o) == 0)
+        return pixel_at(tir.select(is_idle, _real(o), position(tap, o)), along.old)
+
+    pixels = te.compute(shape, pixel_of, "pixels")
     weights = te.compute(shape, weight, "weights")
     weights = (weights / sum(weights, 0) if exclude or antialias else weights).astype(x.dtype)
 
