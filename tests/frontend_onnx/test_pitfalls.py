@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import relax
-from tests.frontend_onnx.harness import INT64_MAX, agree, f32, floats, ints, model
+from tests.frontend_onnx.conformance import assert_same
+from tests.frontend_onnx.harness import INT64_MAX, agree, f32, floats, ints, model, reference
 
 SPECIAL = f32([np.nan, np.inf, -np.inf, 0.0, -0.0, -2.5, 7.0])
 
@@ -162,6 +163,18 @@ def test_a_resize_to_sizes_from_data_keeps_a_nan_in_its_own_image(mode):
     x = floats(3, 3, 4, 4)
     x[1, 1] = np.nan
     agree(proto, (x, ints(3, 3, 7, 5)))
+
+
+@pytest.mark.parametrize(
+    "mode", ["asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners"]
+)
+def test_the_nearest_pixel_at_whole_factors(mode):
+    roundings = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+    call = 'Resize<coordinate_transformation_mode="%s", nearest_mode="%s">(x, "", scales)'
+    body = " ".join(f"{rounding} = {call % (mode, rounding)}" for rounding in roundings)
+    proto = model("float[1, 1, h, 3] x", ", ".join(roundings), body, 19, scales=f32([1, 1, 2, 4]))
+    x = floats(1, 1, 5, 3)
+    assert_same(relax.compile(proto, "numpy")(x), reference(proto).run(None, {"x": x}), 0, 0)
 
 
 def test_integers_shrink_by_a_fraction():

@@ -78,7 +78,8 @@ class _Axis:
 
     def whole_factor(self, rounding: str) -> Dim | None:
         """How often the nearest neighbour repeats each entry, if that is all it does."""
-        repeats = self.mode.endswith(("half_pixel", "symmetric")) and rounding.startswith("round")
+        is_centred = self.mode in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+        repeats = is_centred and rounding.startswith("round")
         repeats |= self.mode in ("asymmetric", "tf_half_pixel_for_nn") and rounding == "floor"
         factor = sym.exact_quotient(self.new, self.old) if repeats and self.scale is None else None
         return None if factor is None else sym.maximum(factor, 1)
