@@ -1,5 +1,7 @@
 """Sizes, types and values at the edge of what eager mode takes."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,3 +55,15 @@ def test_a_write_into_the_result_of_an_idle_dropout_reaches_its_input():
 
     check(function, (x := rand(2, 3),), dynamic=False)
     assert_close([torch.compile(function, backend="relax")(x)], [function(x)])
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_sample_far_outside_takes_the_border(mode):
+    grid = rand(1, 2, 4, 2)
+    grid[0, 0, :, 0] = torch.tensor([1e8, -1e8, 3e7, -1e30])
+    sample = functools.partial(F.grid_sample, mode=mode, padding_mode="border", align_corners=False)
+    check(sample, (rand(1, 2, 5, 7), grid), dynamic=False)
+
+
+def test_a_long_running_sum_does_not_drift():
+    check(lambda x: x.cumsum(0), (torch.full((100_000,), 0.1),))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from relax import op, sym
@@ -92,8 +93,16 @@ def primitive_variance(node: Node, x: Expr, axes: Axes, correction: float | None
 
 
 converts("sum", "prims")(lambda node, x, axes, *_: op.sum(widened(cast(x, node.dtype)), axes))
-converts("cumsum")(lambda node, x, axis, _: op.cumsum(at_least_1d(widened(cast(x, node.dtype))), axis))
-converts("cumprod")(lambda node, x, axis, _: op.cumprod(at_least_1d(widened(cast(x, node.dtype))), axis))
+
+
+def _running(function: Callable[..., Any], node: Node, x: Expr, axis: int, _: Any) -> Any:
+    """Eager mode keeps a running float32 in float64. In float32, a sum of 10**4 terms would drift by 1e-4."""
+    dtype = "float64" if node.dtype == "float32" else None
+    return function(at_least_1d(widened(cast(x, node.dtype))), axis, dtype)
+
+
+converts("cumsum")(partial(_running, op.cumsum))
+converts("cumprod")(partial(_running, op.cumprod))
 
 
 @converts("topk")

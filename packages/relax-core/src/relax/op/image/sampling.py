@@ -54,6 +54,9 @@ def grid_sample(
     def taps(normalized: tir.Expr, size: Dim) -> list[Tap]:
         """The taps along one axis. One that falls on the zeros outside has the index -1."""
         x = (normalized + 1) * (size - 1) / 2 if align_corners else ((normalized + 1) * size - 1) / 2
+        if padding_mode == "border":
+            # From here on all taps lie on the border. Much further out, `floor(x) + 1` would round to `x`.
+            x = tir.min(tir.max(x, -2), tir.cast(size + 1, real))
         if kind == "nearest":
             weighted = [(tir.round(_padded(x, size, padding_mode, align_corners)), tir.const(1, real))]
         else:
