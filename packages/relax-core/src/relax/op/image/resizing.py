@@ -124,7 +124,7 @@ def _filtered(x: Tensor, along: _Axis, method: str, alpha: float, exclude: bool,
         # An axis may turn out to keep its size, as the batch does where the sizes are data. Its taps of
         # weight 0 then read the entry's own place, or a NaN would spread to the neighbouring images.
         is_idle = tir.as_expr(sym.equal(along.new, along.old)) & (weight(tap, o) == 0)
-        return pixel_at(tir.select(is_idle, _real(o), position(tap, o)), along.old)
+        return tir.as_expr(pixel_at(tir.select(is_idle, _real(o), position(tap, o)), along.old))
 
     pixels = te.compute(shape, pixel_of, "pixels")
     weights = te.compute(shape, weight, "weights")
