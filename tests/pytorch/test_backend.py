@@ -184,6 +184,25 @@ def test_a_write_into_an_input_that_overlaps_another(starts):
     assert len(caught) == 1
 
 
+LISTS = {
+    "twice": lambda a, b: ([a, a], [b, b]),
+    "crossed": lambda a, b: ([a, b], [b, a]),
+    "slices": lambda a, b: ([a[:2], a[1:]], 1.0),
+}
+
+
+@pytest.mark.parametrize("add", [torch._foreach_add_, torch.ops.aten._foreach_add_], ids=["torch", "aten"])
+@pytest.mark.parametrize("lists", LISTS)
+def test_a_write_into_a_list_of_tensors_that_overlap(lists, add):
+    def function(x):
+        a, b = x + 1, x * 2
+        add(*LISTS[lists](a, b))
+        return a, b
+
+    with eager_mode("share memory"):
+        agrees_on_fresh_inputs(function, lambda: (rand(3, 2),))
+
+
 def test_inputs_that_are_swapped_in_place():
     def swap(a, b):
         kept = a.clone()

@@ -15,7 +15,8 @@ from typing import Any
 
 from torch.export import ExportedProgram
 from torch.export.exported_program import _get_shape_env
-from torch.utils._pytree import tree_unflatten
+from torch.export.graph_signature import InputKind
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_unflatten
 
 from relax import ir, sym
 from relax.errors import UnsupportedError
@@ -23,7 +24,7 @@ from relax_frontend_torch.branches import guard_code, is_model_code
 from relax_frontend_torch.interface import Input, declared_name
 from relax_frontend_torch.node import Context
 from relax_frontend_torch.numbers import FUNCTIONS, truth
-from relax_frontend_torch.sizes import Sizes, expression
+from relax_frontend_torch.sizes import Sizes, expression, is_symbol
 
 Check = tuple[sym.Truth, str]
 """A condition, and the message for a call that breaks it."""
@@ -85,6 +86,18 @@ def _arguments(program: ExportedProgram, leaves: Sequence[Any]) -> dict[str, Any
             if isinstance(group, list) and starred[1] not in keywords:
                 found[starred[1]] = [*group, value]
     return {"kwargs": keywords, **found}
+
+
+def symbol_codes(program: ExportedProgram) -> dict[Any, str]:
+    """How a guard spells each symbol that is a size of an input. A saved program no longer knows that."""
+    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    given = [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+    return {
+        expression(size): f"L{keystr(path)}.size()[{axis}]"
+        for path, value in tree_leaves_with_path(_arguments(program, given))
+        for axis, size in enumerate(getattr(value, "shape", ()))
+        if is_symbol(size)
+    }
 
 
 def _evaluate(context: Context, node: ast.expr, arguments: Mapping[str, Any]) -> Any:

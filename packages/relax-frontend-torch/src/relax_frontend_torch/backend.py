@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from relax.errors import InputError, UnsupportedError
 from relax.runtime import Target
 from relax_frontend_torch import registry
+from relax_frontend_torch.aliases import refuse_overlapping_lists
 from relax_frontend_torch.decompositions import rewrites
 from relax_frontend_torch.kept_whole import idle_dropout_as_its_input, whole_resizes
 from relax_frontend_torch.layouts import refuse_reads_of_inputs, refuse_unknown_layouts
@@ -66,6 +67,7 @@ def _compiled(
     module: torch.fx.GraphModule, examples: Sequence[Any], target: Target, freeze: bool
 ) -> Callable[..., Any]:
     """Lower a graph to functional ATen operators with AOTAutograd, and compile that."""
+    refuse_overlapping_lists(module)
     written: set[int] = set()
 
     def compile_inference(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from relax_frontend_torch.aliases import copying_sizes
 from relax_frontend_torch.registry import arguments, name_of
 from relax_frontend_torch.tensors import to_array
 
@@ -92,4 +93,6 @@ class _Steps:
 
 def do_the_same(general: ExportedProgram, small: ExportedProgram, ones: frozenset[tuple[int, int]]) -> bool:
     """Whether `general` provably does what `small` does, which was traced with sizes of 1 at `ones`."""
+    if any(copying_sizes(general)):  # the same steps would write into other tensors
+        return False
     return _Steps(general, ones).steps == _Steps(small, ones).steps

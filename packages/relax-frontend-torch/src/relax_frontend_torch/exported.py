@@ -9,6 +9,7 @@ from relax import ir, op
 from relax.errors import InputError
 from relax.op.objects import random_key
 from relax.sym import Dim
+from relax_frontend_torch.aliases import copying_sizes
 from relax_frontend_torch.decompositions import decomposed
 from relax_frontend_torch.effects import changing_weights, overwrite
 from relax_frontend_torch.gradients import with_detached_regions
@@ -37,7 +38,8 @@ def from_exported_program(
             f"from_exported_program takes the result of torch.export.export, not "
             f"{type(exported_program).__name__}; from_pytorch takes a module, and relax.compile a file"
         )
-    return import_program([Version(exported_program)], keep_params_as_input, unwrap_unit_return_tuple)
+    version = Version(exported_program, list(copying_sizes(exported_program)))
+    return import_program([version], keep_params_as_input, unwrap_unit_return_tuple)
 
 
 def _prepared(version: Version, translator: Translator) -> ExportedProgram:

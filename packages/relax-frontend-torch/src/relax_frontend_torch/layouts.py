@@ -4,7 +4,7 @@ Relax's tensors are always contiguous. A PyTorch program can observe its strides
 or a later `view`, so the importer must know which layout eager mode gives each tensor.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -21,17 +21,17 @@ _SIZE_FROM_DATA = 3
 """Stands in for a size that depends on data. Any number above 1 gives the same order of strides."""
 
 
-def _example(size: Any) -> int:
-    """A size or a stride, as it was in the example."""
+def example_size(size: Any, ones: Collection[Any] = ()) -> int:
+    """A size or a stride, as it was in the example, or would have been with the symbols `ones` at 1."""
     if not isinstance(size, torch.SymInt):
         return int(size)
-    expr, examples = size.node.expr, size.node.shape_env.backed_var_to_val
+    expr, examples = size.node.expr, size.node.shape_env.backed_var_to_val | dict.fromkeys(ones, 1)
     return int(expr.xreplace({symbol: examples.get(symbol, _SIZE_FROM_DATA) for symbol in expr.free_symbols}))
 
 
 def memory_order(recorded: torch.Tensor) -> list[int] | None:
     """The axes from the slowest to the fastest. None if the elements leave gaps, or overlap."""
-    sizes, strides = list(map(_example, recorded.shape)), list(map(_example, recorded.stride()))
+    sizes, strides = list(map(example_size, recorded.shape)), list(map(example_size, recorded.stride()))
     order = list(range(len(sizes)))
     if 0 in sizes:
         return order
@@ -58,7 +58,7 @@ def is_contiguous(recorded: torch.Tensor) -> bool:
 
 def is_channels_last(recorded: torch.Tensor) -> bool:
     """Whether the channels are the fastest axis, which they also are if the other order is the same."""
-    sizes, found = list(map(_example, recorded.shape)), memory_order(recorded) or []
+    sizes, found = list(map(example_size, recorded.shape)), memory_order(recorded) or []
     wanted = [0, *range(2, len(sizes)), 1]
     return [axis for axis in found if sizes[axis] != 1] == [axis for axis in wanted if sizes[axis] != 1]
 
@@ -179,5 +179,5 @@ def required_layouts(
                     f"as_strided depends on the layout of input '{name}', whose example has gaps or overlaps "
                     "in memory; export the model with a contiguous one"
                 )
-            layouts.append((name, order, _example(example.storage_offset()) if node in placed else None))
+            layouts.append((name, order, example_size(example.storage_offset()) if node in placed else None))
     return layouts

@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from relax.errors import ModelError, RelaxError
+from relax_frontend_torch.aliases import copying_sizes
 from relax_frontend_torch.assumptions import all_hold, size_guards
 from relax_frontend_torch.attributes import attributes_restored, noting_assignments, refuse_carried_values
 from relax_frontend_torch.branches import recorded_decisions, size_code, squeezed_sizes
@@ -84,7 +85,8 @@ def traced(model: torch.nn.Module, call: Call, dynamic_shapes: Any = None) -> Ve
     if changed:
         refuse_carried_values(model, call.args, call.keywords, changed)
     is_evaluating = not any(module.training for module in model.modules())
-    return Version(program, [*decisions, *squeezed_sizes(program)], is_evaluating=is_evaluating)
+    guards = [*decisions, *squeezed_sizes(program), *copying_sizes(program)]
+    return Version(program, guards, is_evaluating=is_evaluating)
 
 
 def _holds_for(version: Version, call: Call) -> bool:
