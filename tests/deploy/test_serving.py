@@ -104,9 +104,8 @@ def test_a_compile_keeps_nothing_of_its_source():
         source = relax.Function([x], relax.nn.softmax(x @ relax.Constant(weight)))
         return relax.compile(source, "llvm"), weakref.ref(weight), weakref.ref(size)
 
-    interval = sys.getswitchinterval()
     model, weight, size = compiled()
-    assert weight() is None and sys.getswitchinterval() == interval
+    assert weight() is None
     del model
     while gc.collect():
         pass

@@ -8,7 +8,6 @@ from relax.assembly.kernels import Kernels
 from relax.assembly.routines import RoutineWriter
 from relax.host import Routine
 from relax.runtime import Backend, Executable, drop_pages
-from relax.runtime.background import quick_switches
 
 
 def assemble(mod: ir.IRModule, backend: Backend, add_kernel: AddKernel | None = None) -> Executable:
@@ -22,7 +21,7 @@ def assemble(mod: ir.IRModule, backend: Backend, add_kernel: AddKernel | None = 
         x for func in graphs.values() for x in ir.post_order(func) if isinstance(x, ir.Constant)
     ):
         drop_pages(constant.data)  # what the passes looked at would stay in memory until its turn came
-    with quick_switches(), backend.weights.filling():
+    with backend.weights.filling():
         kernels.show_shared_constants(graphs.values())
         for name, func in graphs.items():
             routines[name] = RoutineWriter(kernels, routines, name).write(func, [], name in public)

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-
-_SWITCH_SECONDS = 2e-4
-"""Python's switch interval while a model is compiled."""
-_holder = threading.Lock()
 
 
 class Background:
@@ -41,21 +35,3 @@ class Background:
     def close(self) -> None:
         """Drop the jobs that have not begun, and wait for the others."""
         self._pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def quick_switches() -> Iterator[None]:
-    """Let a thread that returns from native code have the GIL soon.
-
-    By default it waits 5 ms for a busy thread, which is longer than most calls into LLVM or numpy take.
-    """
-    if not _holder.acquire(blocking=False):  # another thread's compile has done it
-        yield
-        return
-    before = sys.getswitchinterval()
-    try:
-        sys.setswitchinterval(min(before, _SWITCH_SECONDS))
-        yield
-    finally:
-        sys.setswitchinterval(before)
-        _holder.release()

@@ -15,8 +15,8 @@ def collecting_once() -> Iterator[None]:
     """Keep what the block allocates out of the oldest generation, and collect its cycles when it ends.
 
     Passes allocate many objects that live on, and each quarter by which the oldest generation grows sets off
-    a walk over all of it. On 10,000 bindings those walks were a seventh of the time. And a cycle that dies
-    there can hold a model's weights for as long as the process stays quiet.
+    a walk over all of it. With those walks the benchmark's models take 11% longer to compile. And a cycle
+    that dies there can hold a model's weights for as long as the process stays quiet.
     """
     if not _holder.acquire(blocking=False):  # an outer pipeline, or another thread's, has done it
         yield
